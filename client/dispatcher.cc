@@ -1,0 +1,119 @@
+#include "client/dispatcher.h"
+
+namespace gradweld {
+namespace {
+
+void Finish(Operation& operation, const absl::Status& outcome) {
+  operation.outcome = outcome;
+  operation.done.Notify();
+}
+
+}  // namespace
+
+void Dispatcher::Start(std::vector<std::unique_ptr<Port>> ports) {
+  work_ = std::vector<std::atomic<Operation*>>(ports.size());
+  for (const auto& port : ports) streams_.push_back(&port->stream());
+  tasks_.Spawn(*streams_[0], Lead(std::move(ports[0])));
+  for (int lane = 1; lane < std::ssize(ports); ++lane) {
+    tasks_.Spawn(*streams_[lane], Follow(lane, std::move(ports[lane])));
+  }
+}
+
+Handle Dispatcher::Submit(std::shared_ptr<Operation> operation, bool wake) {
+  operation->proposal.route = operation->route->id;
+  operation->encoded_proposal = Encode(operation->proposal);
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (failure_.ok()) {
+      queue_.push_back(operation);
+    } else {
+      Finish(*operation, failure_);
+    }
+    if (IsCollective(operation->proposal.action)) {
+      ++progress_.started;
+      progress_.last = operation->proposal.action;
+    }
+  }
+  if (wake) streams_[0]->Wake();
+  return {std::move(operation), *streams_[0]};
+}
+
+void Dispatcher::Fail(const absl::Status& error) {
+  tasks_.Cancel();
+  const absl::MutexLock lock(&mutex_);
+  failure_.Update(error);
+  for (const auto& operation : std::exchange(queue_, {})) Finish(*operation, failure_);
+}
+
+Dispatcher::Progress Dispatcher::progress() const {
+  const absl::MutexLock lock(&mutex_);
+  return progress_;
+}
+
+std::shared_ptr<Operation> Dispatcher::Front() {
+  const absl::MutexLock lock(&mutex_);
+  return queue_.empty() ? nullptr : queue_.front();
+}
+
+void Dispatcher::FinishFront(const absl::Status& outcome) {
+  const absl::MutexLock lock(&mutex_);
+  if (outcome.ok() && queue_.front()->proposal.action == Action::kStep) ++progress_.steps;
+  Finish(*queue_.front(), outcome);
+  queue_.pop_front();
+}
+
+Task Dispatcher::Lead(std::unique_ptr<Port> port) {
+  absl::Status status;
+  while (status.ok()) {
+    std::shared_ptr<Operation> operation;
+    co_await Until([&] { return (operation = Front()) != nullptr; });
+    status = co_await RunAsLead(*port, *operation);
+  }
+  on_break_(0, status);
+  co_await UntilCancelled();
+  co_return status;
+}
+
+Task Dispatcher::RunAsLead(Port& port, Operation& operation) {
+  GW_CO_TRY(co_await port.Propose(operation));
+  if (port.refusal().ok()) {
+    operation.agreed = true;
+    if (operation.proposal.action != Action::kReadReport) EnlistFollowers(operation);
+    GW_CO_TRY(co_await port.CarryOut(operation));
+    co_await Until([&] { return operation.unfinished_lanes == 0; });
+  }
+  FinishFront(port.refusal());
+  co_return absl::OkStatus();
+}
+
+void Dispatcher::EnlistFollowers(Operation& operation) {
+  std::vector<Stream*> involved;
+  for (int lane = 0; lane < std::ssize(streams_); ++lane) {
+    if (operation.route->Involves(lane)) involved.push_back(streams_[lane]);
+  }
+  operation.unfinished_lanes = static_cast<int>(involved.size()) - 1;
+  operation.squares.Expect(std::move(involved));
+  for (int lane = 1; lane < std::ssize(streams_); ++lane) {
+    if (!operation.route->Involves(lane)) continue;
+    work_[lane] = &operation;
+    streams_[lane]->Wake();
+  }
+}
+
+// Lane 0 has accepted the operation and may have begun it, so here a refusal is fatal too.
+Task Dispatcher::Follow(int lane, std::unique_ptr<Port> port) {
+  absl::Status status;
+  while (status.ok()) {
+    co_await Until([&] { return work_[lane] != nullptr; });
+    Operation& operation = *work_[lane].exchange(nullptr);
+    status = co_await port->Propose(operation);
+    if (status.ok() && !port->refusal().ok()) status = absl::AbortedError(port->refusal().message());
+    if (status.ok()) status = co_await port->CarryOut(operation);
+    if (status.ok() && --operation.unfinished_lanes == 0) streams_[0]->Wake();
+  }
+  on_break_(lane, status);
+  co_await UntilCancelled();
+  co_return status;
+}
+
+}  // namespace gradweld

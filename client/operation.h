@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+#include "common/core/exact_sum.h"
+#include "common/core/protocol.h"
+#include "common/device/stream.h"
+
+namespace gradweld {
+
+// An optimizer's state in host memory, for each of its Route's tensors.
+struct StateView {
+  std::vector<std::array<float*, kPlanes>> planes;  // Null where the tensor has no such plane.
+  std::vector<int64_t> steps;
+};
+
+// Adds up the lanes' squares between the two phases of a clipped step.
+class SquaresMeeting {
+ public:
+  // `streams` has the Stream of each lane that will come.
+  void Expect(std::vector<Stream*> streams) {
+    streams_ = std::move(streams);
+    missing_ = std::ssize(streams_);
+  }
+
+  void Add(const ExactSum& squares) {
+    {
+      const absl::MutexLock lock(&mutex_);
+      total_.Add(squares);
+    }
+    if (--missing_ > 0) return;
+    for (Stream* stream : streams_) stream->Wake();
+  }
+
+  bool complete() const { return missing_ == 0; }
+
+  ExactSum total() const {
+    const absl::MutexLock lock(&mutex_);
+    return total_;
+  }
+
+ private:
+  std::vector<Stream*> streams_;
+  std::atomic<int64_t> missing_ = 0;
+  mutable absl::Mutex mutex_;
+  ExactSum total_ ABSL_GUARDED_BY(mutex_) = {};
+};
+
+// One submitted operation, as its Handle and the Tasks that carry it out share it.
+struct Operation {
+  std::shared_ptr<const Route> route;
+  Proposal proposal;
+  std::string encoded_proposal;
+
+  // For each tensor of the Route, in device memory. See Phase.
+  std::vector<std::byte*> inputs;
+  std::vector<std::byte*> values;
+  StateView state;  // Read by kLoadState, and filled in by kReadState.
+  StepReport report{};
+  std::vector<uint8_t> active;  // As in the Verdict.
+
+  std::atomic<bool> agreed = false;
+  SquaresMeeting squares;
+  std::atomic<int> unfinished_lanes = 0;
+
+  absl::Status outcome;  // Set before `done`.
+  absl::Notification done;
+};
+
+}  // namespace gradweld

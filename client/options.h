@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "common/device/device.h"
+#include "common/rpc/connection.h"
+#include "common/transport/listener.h"
+
+namespace gradweld {
+
+// A worker in the client's own process.
+struct LocalWorker {
+  std::string incarnation;
+  LinkHost* host = nullptr;
+};
+
+struct ClientOptions {
+  CoordinatorTarget coordinator;
+  std::string job;  // The same on every rank.
+  int rank = 0;
+  int world_size = 1;
+  DeviceId device;  // Where its tensors are.
+  // How long to wait for a rank that is alive.
+  absl::Duration timeout = absl::Minutes(30);
+
+  std::optional<LocalWorker> local_worker;
+  bool force_tcp = false;  // For every worker but the local one.
+  std::optional<LinkSizes> link_sizes;  // By default, chosen for each Link.
+};
+
+}  // namespace gradweld

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "client/operation.h"
+#include "common/core/chunks.h"
+#include "common/transport/tensor_link.h"
+
+namespace gradweld {
+
+// A rank's side of its conversation with one lane: see common/core/protocol.h.
+class Port {
+ public:
+  Port(int rank, int lane, std::unique_ptr<Link> link, std::unique_ptr<Device> device)
+      : rank_(rank), lane_(lane), device_(std::move(device)), link_(std::move(link), *device_) {}
+
+  Stream& stream() const { return link_.host().stream(); }
+
+  // Sends the proposal and waits for the verdict, which refusal() then gives.
+  Task Propose(const Operation& operation);
+  absl::Status refusal() const {
+    return {static_cast<absl::StatusCode>(verdict_.code), verdict_.refusal};
+  }
+
+  // Moves the bytes of an operation that the lane has accepted.
+  Task CarryOut(Operation& operation);
+
+ private:
+  Task Upload(const Operation& operation, Phase phase);
+  Task Download(const Operation& operation, Phase phase);
+  Task ExchangeSquares(Operation& operation);
+  Task MoveState(Operation& operation);
+
+  bool is_source() const { return verdict_.source == rank_; }
+
+  const int rank_;
+  const int lane_;
+  const std::unique_ptr<Device> device_;
+  const TensorLink link_;
+  Verdict verdict_;
+};
+
+}  // namespace gradweld

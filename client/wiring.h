@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "client/options.h"
+#include "client/port.h"
+
+namespace gradweld {
+
+// A rank's Ports to all of its job's lanes.
+struct Wiring {
+  std::vector<std::unique_ptr<Port>> ports;
+  std::vector<std::string> worker_names;  // For each lane.
+  bool all_lend = true;
+  std::string summary;  // Which transports were chosen, and why.
+};
+
+// Gives each lane the fastest Link that reaches it, spread over `streams`.
+absl::StatusOr<Wiring> Wire(const ClientOptions& options, const v1::Admission& admission,
+                            const Streams& streams);
+
+}  // namespace gradweld

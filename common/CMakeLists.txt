@@ -1,0 +1,31 @@
+gradweld_library(gradweld_core
+  SOURCES core/chunks.cc core/protocol.cc core/route.cc core/text.cc
+  PUBLIC absl::status absl::statusor absl::strings absl::str_format)
+
+gradweld_library(gradweld_access
+  SOURCES access/token.cc
+  PUBLIC gradweld_core PRIVATE OpenSSL::Crypto)
+
+gradweld_library(gradweld_device
+  SOURCES device/device.cc device/host.cc device/stream.cc device/task.cc
+  PUBLIC gradweld_core absl::synchronization absl::time Threads::Threads PRIVATE Boost::headers)
+if(GRADWELD_HAS_CUDA)
+  target_sources(gradweld_device PRIVATE device/cuda_device.cc)
+  target_link_libraries(gradweld_device PUBLIC CUDA::cudart_static)
+endif()
+
+gradweld_library(gradweld_transport
+  SOURCES transport/address.cc transport/dialer.cc transport/handshake.cc
+          transport/in_process_link.cc transport/link.cc transport/listener.cc transport/message.cc
+          transport/segment.cc transport/shared_memory_link.cc transport/socket.cc
+          transport/tcp_link.cc transport/tensor_link.cc
+  PUBLIC gradweld_device PRIVATE gradweld_access Boost::headers)
+
+gradweld_library(gradweld_telemetry
+  SOURCES telemetry/log.cc telemetry/metrics.cc
+  PUBLIC gradweld_transport PRIVATE prometheus-cpp::pull spdlog::spdlog)
+
+gradweld_library(gradweld_rpc
+  SOURCES rpc/connection.cc rpc/conventions.cc rpc/messages.cc rpc/server.cc
+  PUBLIC gradweld_proto gradweld_access gradweld_transport
+  PRIVATE gradweld_telemetry gRPC::grpc++ gRPC::grpc++_reflection)

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+
+namespace gradweld {
+
+// The numbers are those of gradweld.v1.Rule. AdamW is Adam with decoupled decay.
+enum class Rule : uint8_t { kNone = 0, kAdam = 1, kSgd = 2 };
+
+// A parameter's state is up to four float32 planes: three moments, then the master copy.
+// Adam's moments are exp_avg, exp_avg_sq and max_exp_avg_sq; SGD's one is its momentum buffer.
+inline constexpr int kMaxMoments = 3;
+inline constexpr int kMasterPlane = kMaxMoments;
+inline constexpr int kPlanes = kMaxMoments + 1;
+
+// One parameter group's settings, under the names that torch.optim gives them.
+struct GroupOptions {
+  double lr = 0;
+  double weight_decay = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  double momentum = 0;
+  double dampening = 0;
+  bool decoupled_weight_decay = false;
+  bool amsgrad = false;
+  bool nesterov = false;
+  bool maximize = false;
+
+  // Calls `visit(name, pointer to member)` for every setting.
+  template <class Visit>
+  static void ForEach(Visit visit) {
+    visit("lr", &GroupOptions::lr);
+    visit("weight_decay", &GroupOptions::weight_decay);
+    visit("beta1", &GroupOptions::beta1);
+    visit("beta2", &GroupOptions::beta2);
+    visit("eps", &GroupOptions::eps);
+    visit("momentum", &GroupOptions::momentum);
+    visit("dampening", &GroupOptions::dampening);
+    visit("decoupled_weight_decay", &GroupOptions::decoupled_weight_decay);
+    visit("amsgrad", &GroupOptions::amsgrad);
+    visit("nesterov", &GroupOptions::nesterov);
+    visit("maximize", &GroupOptions::maximize);
+  }
+};
+
+constexpr int MomentsNeeded(Rule rule, const GroupOptions& group) {
+  if (rule == Rule::kAdam) return group.amsgrad ? 3 : 2;
+  return rule == Rule::kSgd && group.momentum != 0 ? 1 : 0;
+}
+
+// What a step decided. The norm is measured only by steps that clip.
+struct StepReport {
+  float grad_norm;
+  float clip_factor;
+  uint32_t skipped;
+};
+
+}  // namespace gradweld

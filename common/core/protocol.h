@@ -1,0 +1,100 @@
+#pragma once
+
+// What a rank and a lane say to each other about one operation:
+//
+//   rank -> lane   Proposal
+//   lane -> rank   Verdict, once every rank has proposed. A refusal ends the operation.
+//   both ways      tensor bytes, chunk by chunk, for each Phase
+//
+// Between the phases of a clipped step, each lane sends every rank its ExactSum of squares and
+// gets the total back from its source rank. That is left out when only one lane is involved.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/core/optimizer.h"
+#include "common/core/route.h"
+
+namespace gradweld {
+
+enum class Action : uint8_t {
+  kAllReduce,
+  kBroadcast,
+  kStep,
+  kLoadState,
+  // Any rank may ask for these alone.
+  kReadState,
+  kReadReport,
+};
+
+constexpr bool IsCollective(Action action) { return action <= Action::kLoadState; }
+const char* NameOf(Action action);
+
+// Things that mean something only inside the proposer's process. A lane takes them from a Link
+// that lends memory, and from no other.
+struct LocalHandles {
+  uint64_t cuda_stream = 0;
+  uint64_t loss_scale = 0;  // The address of a float on the device, or 0.
+  uint64_t found_inf = 0;   // Likewise.
+};
+
+struct Proposal {
+  Action action = Action::kAllReduce;
+  RouteId route = 0;
+  LocalHandles local;
+
+  bool average = false;  // kAllReduce.
+  int32_t root = 0;      // kBroadcast.
+
+  // kStep. The last three may differ between ranks.
+  bool clips = false;
+  double max_grad_norm = 0;
+  std::vector<GroupOptions> groups;
+  std::vector<int32_t> group_of;  // For each tensor; -1 if it is no longer optimized.
+  float loss_scale = 1;
+  bool found_inf = false;
+  std::vector<uint8_t> present;  // For each tensor: whether this rank has an input for it.
+
+  std::vector<int64_t> steps;  // kLoadState: each tensor's step count.
+};
+
+struct Verdict {
+  int32_t code = 0;  // An absl::StatusCode.
+  std::string refusal;
+
+  int32_t source = 0;           // The rank whose values the lane reads.
+  int64_t chunk_elements = 0;   // The limit for Chunks.
+  std::vector<uint8_t> active;  // For each tensor: whether it takes part.
+
+  std::vector<int64_t> steps;  // kReadState: the step count of each slice of the shard.
+  StepReport report{};         // kReadReport.
+};
+
+// One trip through a shard, and what crosses the Links for each chunk of it. A rank's inputs and
+// values go up in one transfer, inputs first.
+struct Phase {
+  enum Work : uint8_t { kNothing, kReduce, kPrepare, kUpdate };
+
+  Work work;
+  bool inputs;   // Every rank sends the inputs that it has: gradients, or terms of a sum.
+  bool values;   // The source rank sends its values: weights, or what is broadcast.
+  bool results;  // Every rank gets the new values.
+
+  // A broadcast's root has the result already.
+  bool SendsResultsTo(bool source) const { return results && !(source && work == kNothing); }
+};
+
+// The phases of kAllReduce, kBroadcast or kStep.
+std::vector<Phase> PhasesOf(const Proposal& proposal, const RouteSpec& spec);
+
+// Which tensors' state has `plane`: the `active` flags for reading and loading it.
+std::vector<uint8_t> TensorsWithPlane(const RouteSpec& spec, int plane);
+
+std::string Encode(const Proposal& proposal);
+std::string Encode(const Verdict& verdict);
+// These return false if the bytes are not one whole message.
+bool Decode(const std::string& bytes, Proposal* proposal);
+bool Decode(const std::string& bytes, Verdict* verdict);
+
+}  // namespace gradweld

@@ -1,0 +1,109 @@
+#include "common/device/cuda_device.h"
+
+#include <dlfcn.h>
+
+#include "absl/cleanup/cleanup.h"
+#include "common/core/text.h"
+
+namespace gradweld {
+namespace {
+
+// The runtime cannot tell "device 0" from "no device yet", and setting device 0 would create a
+// context there. The driver can. It is looked up, not linked, so that hosts without one work.
+template <class Function>
+Function* DriverFunction(const char* name) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  return driver == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(driver, name));
+}
+
+template <class Free>
+Buffer Own(void* data, int64_t size, int index, Free free) {
+  return {data, size, [index, free](std::byte* allocation) {
+            const ScopedCudaDevice scope(index);
+            free(allocation);
+          }};
+}
+
+}  // namespace
+
+absl::Status CudaStatus(cudaError_t error, const char* doing) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  cudaGetLastError();  // Otherwise the next launch would report this error as its own.
+  return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                             : absl::StatusCode::kInternal,
+          absl::StrCat("CUDA failed while ", doing, ": ", cudaGetErrorString(error))};
+}
+
+ScopedCudaDevice::ScopedCudaDevice(int index) {
+  static auto* const get_context = DriverFunction<int(void**)>("cuCtxGetCurrent");
+  if (get_context != nullptr) get_context(&previous_context_);
+  cudaSetDevice(index);
+}
+
+ScopedCudaDevice::~ScopedCudaDevice() {
+  static auto* const set_context = DriverFunction<int(void*)>("cuCtxSetCurrent");
+  if (previous_context_ != nullptr) set_context(previous_context_);
+}
+
+absl::StatusOr<std::unique_ptr<Device>> CudaDevice::Open(int index) {
+  int count = 0;
+  GW_TRY(CudaStatus(cudaGetDeviceCount(&count), "looking for a GPU"));
+  if (index >= count) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("there is no cuda:", index, "; the last GPU here is cuda:", count - 1));
+  }
+  return std::make_unique<CudaDevice>(index);
+}
+
+absl::StatusOr<MemoryInfo> CudaDevice::Memory() {
+  const ScopedCudaDevice scope(index_);
+  size_t free = 0;
+  size_t total = 0;
+  GW_TRY(CudaStatus(cudaMemGetInfo(&free, &total), "measuring memory"));
+  return MemoryInfo{.total = static_cast<int64_t>(total), .free = static_cast<int64_t>(free)};
+}
+
+absl::StatusOr<Buffer> CudaDevice::Allocate(int64_t size) {
+  if (size == 0) return Buffer();
+  const ScopedCudaDevice scope(index_);
+  const std::string doing = "allocating " + FormatExactBytes(size);
+  void* data = nullptr;
+  GW_TRY(CudaStatus(cudaMalloc(&data, size), doing.c_str()));
+  Buffer buffer = Own(data, size, index_, cudaFree);
+  GW_TRY(CudaStatus(cudaMemsetAsync(data, 0, size, stream_), doing.c_str()));
+  GW_TRY(Synchronize());
+  return buffer;
+}
+
+absl::StatusOr<Buffer> CudaDevice::AllocateStaging(int64_t size) {
+  const ScopedCudaDevice scope(index_);
+  void* data = nullptr;
+  GW_TRY(CudaStatus(cudaMallocHost(&data, size), "allocating pinned memory"));
+  return Own(data, size, index_, cudaFreeHost);
+}
+
+absl::Status CudaDevice::Adopt(uint64_t cuda_stream) {
+  auto* const next = reinterpret_cast<cudaStream_t>(cuda_stream);
+  if (next == stream_) return absl::OkStatus();
+  const ScopedCudaDevice scope(index_);
+  const char* const doing = "changing streams";
+  cudaEvent_t event = nullptr;
+  GW_TRY(CudaStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), doing));
+  const absl::Cleanup destroy = [event] { cudaEventDestroy(event); };
+  GW_TRY(CudaStatus(cudaEventRecord(event, stream_), doing));
+  GW_TRY(CudaStatus(cudaStreamWaitEvent(next, event), doing));
+  stream_ = next;
+  return absl::OkStatus();
+}
+
+absl::Status CudaDevice::Copy(void* to, const void* from, int64_t size) {
+  const ScopedCudaDevice scope(index_);
+  return CudaStatus(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_), "copying");
+}
+
+absl::Status CudaDevice::Synchronize() {
+  const ScopedCudaDevice scope(index_);
+  return CudaStatus(cudaStreamSynchronize(stream_), "waiting for the GPU");
+}
+
+}  // namespace gradweld

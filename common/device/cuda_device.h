@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+#include "common/device/device.h"
+
+namespace gradweld {
+
+absl::Status CudaStatus(cudaError_t error, const char* doing);
+
+// Makes a GPU current on this thread and puts the previous one back, since the thread may be the
+// trainer's own.
+class ScopedCudaDevice {
+ public:
+  explicit ScopedCudaDevice(int index);
+  ~ScopedCudaDevice();
+
+ private:
+  void* previous_context_ = nullptr;
+};
+
+class CudaDevice final : public Device {
+ public:
+  static absl::StatusOr<std::unique_ptr<Device>> Open(int index);
+  explicit CudaDevice(int index) : index_(index) {}
+
+  DeviceId id() const override { return {DeviceId::kCuda, index_}; }
+  absl::StatusOr<MemoryInfo> Memory() override;
+  absl::StatusOr<Buffer> Allocate(int64_t size) override;
+  absl::StatusOr<Buffer> AllocateStaging(int64_t size) override;
+  absl::Status Adopt(uint64_t cuda_stream) override;
+  absl::Status Copy(void* to, const void* from, int64_t size) override;
+  absl::Status Synchronize() override;
+
+  cudaStream_t stream() const { return stream_; }
+
+ private:
+  const int index_;
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace gradweld

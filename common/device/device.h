@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "common/core/buffer.h"
+#include "common/core/status.h"
+
+namespace gradweld {
+
+struct DeviceId {
+  // The numbers are those of gradweld.v1.DeviceKind.
+  enum Kind : uint8_t { kCpu = 0, kCuda = 1 };
+
+  // Takes "cpu", "cuda" or "cuda:N", in any letter case.
+  static absl::StatusOr<DeviceId> Parse(const std::string& text);
+  std::string ToString() const;
+  bool operator==(const DeviceId&) const = default;
+
+  Kind kind = kCpu;
+  int index = 0;
+};
+
+struct MemoryInfo {
+  int64_t total = 0;
+  int64_t free = 0;
+};
+
+// A processor's memory, and one ordered queue of work on it. On a GPU the queue is a CUDA stream;
+// on the CPU everything happens at once. Not thread-safe.
+class Device {
+ public:
+  static absl::StatusOr<std::unique_ptr<Device>> Open(DeviceId id);
+  virtual ~Device() = default;
+
+  virtual DeviceId id() const = 0;
+  virtual absl::StatusOr<MemoryInfo> Memory() = 0;
+
+  // Zeroed memory on the device, ready for use from any queue.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t size) = 0;
+  // Host memory that the device copies to and from at full speed.
+  virtual absl::StatusOr<Buffer> AllocateStaging(int64_t size) = 0;
+
+  // Queues later work on the caller's CUDA stream, behind all earlier work.
+  virtual absl::Status Adopt(uint64_t cuda_stream) = 0;
+  // Queues a copy. Either side may be host or device memory.
+  virtual absl::Status Copy(void* to, const void* from, int64_t size) = 0;
+  virtual absl::Status Synchronize() = 0;
+
+  absl::Status CopyNow(void* to, const void* from, int64_t size) {
+    GW_TRY(Copy(to, from, size));
+    return Synchronize();
+  }
+};
+
+// Zeroed host memory on huge pages, which costs nothing until it is touched and is not inherited
+// by forked processes.
+absl::StatusOr<Buffer> AllocateHost(int64_t size);
+
+}  // namespace gradweld

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
+#include "common/device/task.h"
+
+namespace boost::asio {
+class io_context;
+}
+
+namespace gradweld {
+
+class TaskGroup;
+
+// Runs Tasks, one at a time, on a thread of its own or on a caller that would otherwise block.
+// When none can go on it spins for a moment, then sleeps until a socket or Wake() rouses it.
+class Stream {
+ public:
+  explicit Stream(std::chrono::microseconds spin = {});
+  // Every TaskGroup that used this Stream must have been cancelled.
+  ~Stream();
+
+  // Makes the Stream poll its Tasks again. Callable from any thread.
+  void Wake();
+
+  // Runs the Tasks on the calling thread until `done`, which saves two wake-ups. Work that stalls
+  // or takes more than a moment is left to the Stream's own thread.
+  void Help(absl::FunctionRef<bool()> done);
+
+  // The rest is for Links, from inside a Task's condition.
+
+  // Says that something moved, although no Task may have resumed.
+  void NoteProgress() { progress_ = true; }
+  // True in the last round before sleep. A Link that cannot go on must then arrange a wake-up.
+  bool arming() const { return arming_; }
+  boost::asio::io_context& io() { return *io_; }
+
+ private:
+  friend class TaskGroup;
+  using Clock = std::chrono::steady_clock;
+  struct Entry;
+
+  void Add(TaskGroup* group, Task task);
+  void Run();
+  // Returns true once everything waits and is armed, or false at `deadline`.
+  bool Drive(Clock::time_point deadline, absl::FunctionRef<bool()> done);
+  bool PollRound();
+  void DropCancelled();
+
+  const std::chrono::microseconds spin_;
+  const std::unique_ptr<boost::asio::io_context> io_;
+  std::atomic<bool> wake_posted_ = false;
+
+  std::mutex inbox_mutex_;
+  std::list<Entry> inbox_;
+  std::atomic<bool> inbox_filled_ = false;
+
+  std::mutex driver_;  // Held by whoever runs the Tasks. Guards the next three.
+  std::list<Entry> entries_;
+  bool progress_ = false;
+  bool arming_ = false;
+
+  std::thread thread_;
+};
+
+using Streams = std::vector<std::unique_ptr<Stream>>;
+
+Streams MakeStreams(int count, std::chrono::microseconds spin = {});
+
+// Tasks that end together. Thread-safe.
+class TaskGroup {
+ public:
+  ~TaskGroup() { Cancel(); }
+
+  // The Task's result is dropped, so it must deal with its own errors.
+  void Spawn(Stream& stream, Task task);
+
+  // Destroys every Task where it waits, and returns when all are gone. Later Tasks never start.
+  // Must not be called from a Task.
+  void Cancel();
+
+ private:
+  friend class Stream;
+  void Ended();
+
+  std::atomic<bool> cancelled_ = false;
+  absl::Mutex mutex_;
+  int running_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<Stream*> streams_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace gradweld

@@ -1,0 +1,117 @@
+#include "common/rpc/messages.h"
+
+#include <google/protobuf/util/json_util.h>
+
+#include "absl/strings/str_cat.h"
+
+namespace gradweld {
+namespace {
+
+constexpr int kMaxTensors = 1 << 20;
+constexpr int64_t kMaxElements = int64_t{1} << 42;
+
+}  // namespace
+
+v1::Error ToProto(const absl::Status& status) {
+  v1::Error error;
+  error.set_code(status.raw_code());
+  error.set_message(MessageOf(status));
+  return error;
+}
+
+v1::RouteSpec ToProto(const RouteSpec& spec) {
+  v1::RouteSpec proto;
+  proto.set_rule(static_cast<v1::Rule>(spec.rule));
+  proto.set_keeps_sum(spec.keeps_sum);
+  for (const TensorSpec& tensor : spec.tensors) {
+    v1::TensorSpec& out = *proto.add_tensors();
+    out.set_dtype(static_cast<v1::DType>(tensor.dtype));
+    out.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+    out.set_moments(tensor.moments);
+  }
+  return proto;
+}
+
+v1::Route ToProto(const Route& route) {
+  v1::Route proto;
+  proto.set_id(route.id);
+  proto.set_base(route.base);
+  *proto.mutable_spec() = ToProto(route.spec);
+  for (const Shard& shard : route.shards) {
+    v1::Shard& slices = *proto.add_shards();
+    for (const Slice& slice : shard) {
+      v1::Slice& out = *slices.add_slices();
+      out.set_tensor(slice.tensor);
+      out.set_begin(slice.begin);
+      out.set_count(slice.count);
+    }
+  }
+  return proto;
+}
+
+absl::Status FromProto(const v1::Error& error) {
+  return {static_cast<absl::StatusCode>(error.code()), error.message()};
+}
+
+absl::StatusOr<RouteSpec> FromProto(const v1::RouteSpec& spec) {
+  const auto too_large = [] {
+    return absl::InvalidArgumentError(absl::StrCat("one operation takes at most ", kMaxTensors,
+                                                   " tensors and ", kMaxElements, " elements"));
+  };
+  if (!v1::Rule_IsValid(spec.rule())) return absl::InvalidArgumentError("unknown update rule");
+  if (spec.tensors_size() > kMaxTensors) return too_large();
+  RouteSpec result{.rule = static_cast<Rule>(spec.rule()), .keeps_sum = spec.keeps_sum()};
+  double elements = 0;
+  for (const v1::TensorSpec& tensor : spec.tensors()) {
+    const bool updatable = spec.rule() == v1::RULE_NONE || tensor.dtype() != v1::DTYPE_UINT8;
+    bool valid = v1::DType_IsValid(tensor.dtype()) && updatable && tensor.moments() >= 0 &&
+                 tensor.moments() <= kMaxMoments;
+    double count = 1;
+    for (const int64_t extent : tensor.shape()) {
+      valid = valid && extent >= 0;
+      count *= static_cast<double>(extent);
+      if (count > kMaxElements) return too_large();
+    }
+    if (!valid) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "tensor ", result.tensors.size(), " has an invalid dtype, shape or number of moments"));
+    }
+    elements += count;
+    result.tensors.push_back({.dtype = static_cast<DType>(tensor.dtype()),
+                              .shape = {tensor.shape().begin(), tensor.shape().end()},
+                              .moments = tensor.moments()});
+  }
+  if (elements > kMaxElements) return too_large();
+  return result;
+}
+
+absl::StatusOr<Route> FromProto(const v1::Route& route) {
+  Route result{.id = route.id(), .base = route.base()};
+  GW_ASSIGN(result.spec, FromProto(route.spec()));
+  for (const v1::Shard& shard : route.shards()) {
+    Shard& slices = result.shards.emplace_back();
+    for (const v1::Slice& slice : shard.slices()) {
+      slices.push_back({slice.tensor(), slice.begin(), slice.count()});
+    }
+  }
+  return result;
+}
+
+v1::Report FailureReport(JobId job, const absl::Status& error) {
+  v1::Report report;
+  report.mutable_failure()->set_job(job);
+  *report.mutable_failure()->mutable_error() = ToProto(error);
+  return report;
+}
+
+std::string ToJson(const v1::ClusterStatus& status) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  google::protobuf::util::MessageToJsonString(status, &json, options).IgnoreError();
+  return json;
+}
+
+}  // namespace gradweld

@@ -1,0 +1,70 @@
+#include "common/transport/handshake.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "common/core/text.h"
+
+namespace gradweld {
+namespace {
+
+// A Welcome with room for one descriptor beside it, which Asio has no way to pass.
+struct Envelope {
+  Envelope() {
+    header.msg_iov = &body;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+
+  Welcome welcome;
+  iovec body{&welcome, sizeof welcome};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{};
+};
+
+}  // namespace
+
+absl::Status SendWelcome(int socket, const absl::Status& verdict, const Descriptor& memory) {
+  Envelope envelope;
+  envelope.welcome.code = verdict.raw_code();
+  verdict.message().copy(envelope.welcome.refusal.data(), envelope.welcome.refusal.size() - 1);
+  if (const int number = memory.get(); number >= 0) {
+    cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    rights->cmsg_len = CMSG_LEN(sizeof number);
+    std::memcpy(CMSG_DATA(rights), &number, sizeof number);
+  } else {
+    envelope.header.msg_controllen = 0;
+  }
+  return sendmsg(socket, &envelope.header, MSG_NOSIGNAL) == sizeof(Welcome) ? absl::OkStatus()
+                                                                            : PeerClosed();
+}
+
+absl::StatusOr<Descriptor> ReceiveWelcome(int socket) {
+  Envelope envelope;
+  const ssize_t size = recvmsg(socket, &envelope.header, MSG_CMSG_CLOEXEC);
+  if (size <= 0) return PeerClosed();
+  int number = -1;
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header); rights != nullptr) {
+    std::memcpy(&number, CMSG_DATA(rights), sizeof number);
+  }
+  Descriptor memory(number);
+  if (size != sizeof(Welcome)) return absl::UnavailableError("it is not a gradweld data port");
+  envelope.welcome.refusal.back() = '\0';
+  GW_TRY(absl::Status(static_cast<absl::StatusCode>(envelope.welcome.code),
+                      Printable(envelope.welcome.refusal.data())));
+  return memory;
+}
+
+void TuneForLink(int socket) {
+  const int on = 1;
+  setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+}
+
+}  // namespace gradweld

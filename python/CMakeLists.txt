@@ -1,0 +1,11 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  binding/errors.cc binding/module.cc binding/optimizer.cc binding/session.cc
+  binding/tensor_view.cc)
+target_link_libraries(_native PRIVATE gradweld_node)
+# PyTorch brings its own Protobuf, with the same symbol names. Export nothing but the entry point.
+target_link_options(_native PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/binding/exports.map)
+install(TARGETS _native DESTINATION gradweld)

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "node/session.h"
+#include "python/binding/errors.h"
+
+namespace gradweld::python {
+
+// A Session that Python may close while another of its threads still waits in it.
+class SharedSession {
+ public:
+  SharedSession(const TrainerSettings& settings, int rank, int world_size,
+                const std::string& device, nb::handle gather, const std::string& rendezvous_host);
+
+  // Raises if it is closed, or if this is a forked child. The Client lives as long as the result.
+  std::shared_ptr<Client> client() const;
+  void Close();
+
+ private:
+  std::shared_ptr<Session> session_;
+};
+
+// Waits without the GIL, and returns whether the operation is done. Raises what a signal handler
+// raises.
+bool AwaitInterruptibly(const Handle& handle, absl::Duration timeout);
+
+void DefineSession(nb::module_& module);
+
+}  // namespace gradweld::python

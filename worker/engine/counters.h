@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "common/transport/link.h"
+
+namespace gradweld {
+
+// What a worker's lanes have done. The fields are those of gradweld.v1.WorkerStats.
+struct Counters {
+  using Count = std::atomic<int64_t>;
+
+  void Received(const Link& link, Pieces pieces) { Add(received_bytes, link, pieces); }
+  void Sent(const Link& link, Pieces pieces) { Add(sent_bytes, link, pieces); }
+
+  std::array<Count, kTransports> received_bytes{};
+  std::array<Count, kTransports> sent_bytes{};
+  Count updated_elements = 0;
+  Count buffer_bytes = 0;
+  Count links = 0;
+
+ private:
+  static void Add(std::array<Count, kTransports>& counts, const Link& link, Pieces pieces) {
+    int64_t bytes = 0;
+    for (const Bytes piece : pieces) bytes += std::ssize(piece);
+    counts[static_cast<int>(link.transport())].fetch_add(bytes, std::memory_order_relaxed);
+  }
+};
+
+// Adds to a gauge for as long as it lives.
+class Held {
+ public:
+  explicit Held(Counters::Count& gauge, int64_t amount = 0) : gauge_(gauge) { Set(amount); }
+  Held(const Held&) = delete;
+  ~Held() { Set(0); }
+
+  void Set(int64_t amount) { gauge_ += amount - std::exchange(amount_, amount); }
+
+ private:
+  Counters::Count& gauge_;
+  int64_t amount_ = 0;
+};
+
+}  // namespace gradweld

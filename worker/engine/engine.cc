@@ -1,0 +1,74 @@
+#include "worker/engine/engine.h"
+
+namespace gradweld {
+
+absl::Status Engine::Open(const v1::OpenJob& open) {
+  const JobId id = open.job();
+  HostedJob::Options options{
+      .key = open.key(),
+      .world_size = open.world_size(),
+      .first_lane = open.first_lane(),
+      .device = device_,
+      .fail_job = [this, id](const absl::Status& error) { fail_job_(id, error); }};
+  const absl::MutexLock lock(&mutex_);
+  for (int lane = 0; lane < open.lanes(); ++lane) {
+    options.streams.push_back(streams_[next_stream_++ % streams_.size()].get());
+  }
+  GW_ASSIGN(auto job, HostedJob::Create(std::move(options), counters_));
+  jobs_.emplace(id, std::move(job));
+  return absl::OkStatus();
+}
+
+absl::Status Engine::Install(const v1::InstallRoute& install) {
+  const std::shared_ptr<HostedJob> job = Find(install.job());
+  if (!job) return NoSuchJob();
+  GW_ASSIGN(Route route, FromProto(install.route()));
+  return job->Install(std::move(route));
+}
+
+void Engine::Drop(const v1::DropRoute& drop) {
+  if (const std::shared_ptr<HostedJob> job = Find(drop.job())) job->Drop(drop.route());
+}
+
+// Stopping a job waits for its Streams, so the last reference goes after the lock is released.
+void Engine::Close(JobId job) {
+  const std::shared_ptr<HostedJob> closing = Find(job);
+  const absl::MutexLock lock(&mutex_);
+  jobs_.erase(job);
+}
+
+void Engine::CloseAll() {
+  std::map<JobId, std::shared_ptr<HostedJob>> closing;
+  const absl::MutexLock lock(&mutex_);
+  jobs_.swap(closing);
+}
+
+absl::Status Engine::Accept(const LinkRequest& request, const MakeLink& make) {
+  const std::shared_ptr<HostedJob> job = Find(request.job);
+  return job ? job->Accept(request, make) : NoSuchJob();
+}
+
+std::shared_ptr<HostedJob> Engine::Find(JobId job) const {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = jobs_.find(job);
+  return found == jobs_.end() ? nullptr : found->second;
+}
+
+v1::WorkerStats Engine::Stats() const {
+  v1::WorkerStats stats;
+  stats.set_buffer_bytes(counters_.buffer_bytes);
+  stats.set_links(static_cast<int>(counters_.links));
+  stats.set_updated_elements(counters_.updated_elements);
+  for (int i = 0; i < kTransports; ++i) {
+    v1::Traffic& traffic = *stats.add_traffic();
+    traffic.set_transport(NameOf(static_cast<Transport>(i)));
+    traffic.set_received_bytes(counters_.received_bytes[i]);
+    traffic.set_sent_bytes(counters_.sent_bytes[i]);
+  }
+  const absl::MutexLock lock(&mutex_);
+  stats.set_jobs(static_cast<int>(jobs_.size()));
+  for (const auto& [id, job] : jobs_) stats.set_state_bytes(stats.state_bytes() + job->state_bytes());
+  return stats;
+}
+
+}  // namespace gradweld

@@ -1,0 +1,181 @@
+#include "worker/engine/execution.h"
+
+namespace gradweld {
+
+Execution::Execution(Workbench& bench, RankLinks& links, const LaneRoute& route,
+                     std::span<const Proposal> proposals, const Verdict& verdict)
+    : bench_(bench),
+      links_(links),
+      route_(route),
+      proposals_(proposals),
+      agreed_(proposals[0]),
+      verdict_(verdict),
+      direct_(proposals.size() == 1 && !(agreed_.clips && route.spec().keeps_sum)),
+      keeps_sum_(agreed_.clips && !direct_),
+      views_(proposals.size()) {
+  if (const int lender = links.Lender(); lender >= 0) local_ = proposals[lender].local;
+  for (const Proposal& proposal : proposals) sums_.factors.push_back(1 / proposal.loss_scale);
+  sums_.loss_scale = reinterpret_cast<const float*>(local_.loss_scale);
+  if (agreed_.action == Action::kStep || agreed_.average) {
+    sums_.divisor = static_cast<float>(proposals.size());
+  }
+}
+
+Task Execution::Run() {
+  if (links_.Lender() >= 0) GW_CO_TRY(bench_.device().Adopt(local_.cuda_stream));
+  for (const Phase phase : PhasesOf(agreed_, route_.spec())) {
+    if (phase.work == Phase::kUpdate) GW_CO_TRY(Decide());
+    GW_CO_TRY(co_await RunPhase(phase));
+    if (phase.work == Phase::kPrepare && route_.route->InvolvedLanes() > 1) {
+      GW_CO_TRY(co_await ExchangeSquares());
+    }
+  }
+  co_return absl::OkStatus();
+}
+
+Task Execution::RunPhase(Phase phase) {
+  const int source = verdict_.source;
+  const auto borrow = [&](int rank) {
+    return views_[rank].empty() || links_[rank].tensors().TryBorrow(views_[rank]);
+  };
+  const auto send = [&](int rank) {
+    return !phase.SendsResultsTo(rank == source) || links_[rank].tensors().TrySend(results_);
+  };
+  const auto release = [&](int rank) {
+    if (!views_[rank].empty()) links_[rank].tensors().Release();
+  };
+
+  for (Chunks chunks(route_.shard(), verdict_.active, verdict_.chunk_elements); chunks.Next();) {
+    Expect(phase, chunks.parts());
+    GW_CO_TRY(co_await links_.ForAll(borrow, source));
+    Sort(phase, chunks.parts());
+    GW_CO_TRY(Compute(phase, chunks.parts()));
+    for (int rank = 0; rank < links_.size(); ++rank) {
+      bench_.counters().Received(links_[rank].host(), views_[rank]);
+      if (phase.SendsResultsTo(rank == source)) bench_.counters().Sent(links_[rank].host(), results_);
+      if (rank != source) release(rank);
+    }
+    // The results are in the source's memory, so that is released last.
+    if (phase.results) GW_CO_TRY(co_await links_.ForAll(send, source));
+    release(source);
+  }
+  co_return absl::OkStatus();
+}
+
+void Execution::Expect(const Phase& phase, const std::vector<Part>& parts) {
+  for (int rank = 0; rank < links_.size(); ++rank) {
+    std::vector<Bytes>& views = views_[rank];
+    views.clear();
+    const auto expect = [&](const Part& part) {
+      views.emplace_back(static_cast<std::byte*>(nullptr), part.count * SizeOf(TypeOf(part)));
+    };
+    for (const Part& part : parts) {
+      if (phase.inputs && Contributes(rank, part.tensor)) expect(part);
+    }
+    for (const Part& part : parts) {
+      if (phase.values && rank == verdict_.source) expect(part);
+    }
+  }
+}
+
+void Execution::Sort(const Phase& phase, const std::vector<Part>& parts) {
+  const int ranks = links_.size();
+  sums_.terms.assign(parts.size() * ranks, nullptr);
+  for (int rank = 0; phase.inputs && rank < ranks; ++rank) {
+    auto view = views_[rank].begin();
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (Contributes(rank, parts[i].tensor)) sums_.terms[i * ranks + rank] = (view++)->data();
+    }
+  }
+  // Results replace the source's values or, where it sends none, its inputs.
+  const std::vector<Bytes>& views = views_[verdict_.source];
+  if (phase.results) results_.assign(views.end() - std::ssize(parts), views.end());
+}
+
+absl::Status Execution::Compute(const Phase& phase, const std::vector<Part>& parts) {
+  if (phase.work == Phase::kReduce) return Sum(SumTable::kTensor, parts);
+  if (phase.work == Phase::kPrepare) return Sum(SumTable::kKept, parts);
+  if (phase.work == Phase::kNothing) return absl::OkStatus();
+  if (!direct_ && !keeps_sum_) GW_TRY(Sum(SumTable::kScratch, parts));
+  return Update(parts);
+}
+
+absl::Status Execution::Sum(SumTable::Output output, const std::vector<Part>& parts) {
+  float* scratch = nullptr;
+  if (output == SumTable::kScratch) {
+    GW_ASSIGN(scratch, bench_.Scratch(verdict_.chunk_elements));
+  }
+  sums_.output = output;
+  sums_.squares = output == SumTable::kKept ? &bench_.ledger()->squares : nullptr;
+  sums_.rows.clear();
+  for (const Part& part : parts) {
+    void* out = nullptr;
+    if (output == SumTable::kTensor) {
+      out = results_[sums_.rows.size()].data();
+    } else if (output == SumTable::kScratch) {
+      out = std::exchange(scratch, scratch + RoundUp(part.count, kPaddingElements));
+    } else if (keeps_sum_) {
+      out = route_.store.At(route_.store.slice(part.slice).sum, part);
+    }
+    sums_.rows.push_back({out, part.count, TypeOf(part)});
+  }
+  return bench_.kernels().Sum(sums_);
+}
+
+Task Execution::ExchangeSquares() {
+  ExactSum squares{};
+  ExactSum* const on_device = &bench_.ledger()->squares;
+  const Bytes bytes = BytesOf(&squares);
+  GW_CO_TRY(bench_.device().CopyNow(&squares, on_device, sizeof squares));
+  const auto send = [&](int rank) { return links_[rank].host().TrySend({&bytes, 1}); };
+  GW_CO_TRY(co_await links_.ForAll(send));
+  const int source = verdict_.source;
+  GW_CO_TRY(LostRank(source, co_await Receive(links_[source].host(), bytes)));
+  co_return bench_.device().CopyNow(on_device, &squares, sizeof squares);
+}
+
+absl::Status Execution::Decide() {
+  DecisionTable table{
+      .terms = {.rule = route_.spec().rule,
+                .clips = agreed_.clips,
+                .max_grad_norm = agreed_.max_grad_norm,
+                .found_inf_on_device = reinterpret_cast<const float*>(local_.found_inf),
+                .unscale = direct_ ? sums_.factors[0] : 1,
+                .loss_scale_on_device = direct_ ? sums_.loss_scale : nullptr},
+      .groups = agreed_.groups,
+      .ledger = bench_.ledger()};
+  for (const Proposal& proposal : proposals_) table.terms.found_inf |= proposal.found_inf;
+  const Shard& shard = route_.shard();
+  table.rows.reserve(shard.size());
+  for (int i = 0; i < std::ssize(shard); ++i) {
+    if (verdict_.active[shard[i].tensor] == 0) continue;
+    table.rows.push_back({route_.store.slice(i).header, agreed_.group_of[shard[i].tensor]});
+  }
+  return bench_.kernels().Decide(table);
+}
+
+absl::Status Execution::Update(const std::vector<Part>& parts) {
+  updates_.resize(parts.size());
+  int64_t elements = 0;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Part& part = parts[i];
+    const SliceState& state = route_.store.slice(part.slice);
+    UpdateRow& row = updates_[i];
+    row = {.header = state.header,
+           .weight = results_[i].data(),
+           .count = part.count,
+           .type = TypeOf(part),
+           .summed = !direct_};
+    if (direct_) {
+      row.gradient = sums_.terms[i];
+    } else {
+      row.gradient = keeps_sum_ ? route_.store.At(state.sum, part) : sums_.rows[i].out;
+    }
+    for (int p = 0; p < kPlanes; ++p) row.planes[p] = route_.store.At(state.planes[p], part);
+    elements += part.count;
+  }
+  bench_.counters().updated_elements.fetch_add(elements, std::memory_order_relaxed);
+  return bench_.kernels().Update(updates_);
+}
+
+}  // namespace gradweld

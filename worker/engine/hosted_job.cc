@@ -1,0 +1,91 @@
+#include "worker/engine/hosted_job.h"
+
+#include "common/access/token.h"
+#include "common/core/text.h"
+
+namespace gradweld {
+
+absl::StatusOr<std::unique_ptr<HostedJob>> HostedJob::Create(Options options, Counters& counters) {
+  std::unique_ptr<HostedJob> job(new HostedJob(std::move(options)));
+  const Options& settled = job->options_;
+  GW_ASSIGN(job->allocator_, Device::Open(settled.device));
+  for (int lane = 0; lane < std::ssize(settled.streams); ++lane) {
+    GW_ASSIGN(auto bench, Workbench::Create(settled.device, counters));
+    Lane::Hooks hooks{.find_route = [job = job.get(), lane](RouteId id) { return job->Find(id, lane); },
+                      .fail_job = settled.fail_job};
+    job->lanes_.push_back(std::make_unique<Lane>(settled.first_lane + lane, settled.world_size,
+                                                 std::move(bench), std::move(hooks)));
+  }
+  return job;
+}
+
+absl::Status HostedJob::Accept(const LinkRequest& request, const LinkHost::MakeLink& make) {
+  if (!SecretsMatch({request.key.data(), request.key.size()}, options_.key)) {
+    return LinkHost::NoSuchJob();
+  }
+  const int64_t lane = int64_t{request.lane} - options_.first_lane;
+  const absl::MutexLock lock(&mutex_);
+  if (lane < 0 || lane >= std::ssize(lanes_) || request.rank < 0 ||
+      request.rank >= options_.world_size || connected_.contains({lane, request.rank})) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("lane ", request.lane, " has no place for rank ", request.rank));
+  }
+  Stream& stream = *options_.streams[lane];
+  GW_ASSIGN(std::unique_ptr<Link> link, make(stream));
+  connected_.emplace(lane, request.rank);
+  tasks_.Spawn(stream, lanes_[lane]->Serve(request.rank, std::move(link)));
+  return absl::OkStatus();
+}
+
+absl::Status HostedJob::Install(Route route) {
+  const auto shared = std::make_shared<const Route>(std::move(route));
+  std::vector<LaneRoute> parts;
+  int64_t needed = 0;
+  for (int lane = 0; lane < std::ssize(lanes_); ++lane) {
+    const std::shared_ptr<const LaneRoute> base = Find(shared->base, lane);
+    const LaneRoute& part = parts.emplace_back(
+        LaneRoute{shared, options_.first_lane + lane, base ? base->store : ShardStore()});
+    needed += part.store.BytesToExtend(part.spec(), part.shard());
+  }
+  if (needed > 0) {
+    GW_ASSIGN(const MemoryInfo memory, allocator_->Memory());
+    if (needed > memory.free) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "its share of the optimizer state needs ", FormatExactBytes(needed), " but ",
+          options_.device.ToString(), " has ", FormatExactBytes(memory.free), " free"));
+    }
+  }
+  LaneRoutes installed;
+  for (LaneRoute& part : parts) {
+    GW_ASSIGN(part.store, part.store.Extend(part.spec(), part.shard(), *allocator_));
+    installed.push_back(std::make_shared<const LaneRoute>(std::move(part)));
+  }
+  const absl::MutexLock lock(&mutex_);
+  routes_[shared->id] = std::move(installed);
+  return absl::OkStatus();
+}
+
+void HostedJob::Drop(RouteId route) {
+  const absl::MutexLock lock(&mutex_);
+  routes_.erase(route);
+}
+
+std::shared_ptr<const LaneRoute> HostedJob::Find(RouteId route, int lane) const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  const auto found = routes_.find(route);
+  return found == routes_.end() ? nullptr : found->second[lane];
+}
+
+// The largest Route's state includes that of all the others.
+int64_t HostedJob::state_bytes() const {
+  const absl::ReaderMutexLock lock(&mutex_);
+  int64_t largest = 0;
+  for (const auto& [id, parts] : routes_) {
+    int64_t bytes = 0;
+    for (const auto& part : parts) bytes += part->store.bytes();
+    largest = std::max(largest, bytes);
+  }
+  return largest;
+}
+
+}  // namespace gradweld

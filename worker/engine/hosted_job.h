@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "common/transport/listener.h"
+#include "worker/engine/lane.h"
+
+namespace gradweld {
+
+// One job on one worker: its lanes, its Routes and their state. Thread-safe. Destroying it stops
+// the lanes and frees everything.
+class HostedJob {
+ public:
+  struct Options {
+    std::string key;
+    int world_size = 1;
+    int first_lane = 0;
+    std::vector<Stream*> streams;  // One for each lane.
+    DeviceId device;
+    std::function<void(const absl::Status&)> fail_job;
+  };
+
+  static absl::StatusOr<std::unique_ptr<HostedJob>> Create(Options options, Counters& counters);
+
+  absl::Status Accept(const LinkRequest& request, const LinkHost::MakeLink& make);
+
+  // Allocates the Route's state, unless the device lacks the memory.
+  absl::Status Install(Route route);
+  void Drop(RouteId route);
+
+  int64_t state_bytes() const;
+
+ private:
+  using LaneRoutes = std::vector<std::shared_ptr<const LaneRoute>>;
+
+  explicit HostedJob(Options options) : options_(std::move(options)) {}
+  std::shared_ptr<const LaneRoute> Find(RouteId route, int lane) const;
+
+  const Options options_;
+  std::unique_ptr<Device> allocator_;
+  std::vector<std::unique_ptr<Lane>> lanes_;
+
+  mutable absl::Mutex mutex_;
+  std::map<RouteId, LaneRoutes> routes_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::pair<int, int>> connected_ ABSL_GUARDED_BY(mutex_);  // Lane and rank.
+
+  TaskGroup tasks_;  // Last, so that it is cancelled first.
+};
+
+}  // namespace gradweld

@@ -1,0 +1,143 @@
+#include "worker/engine/lane.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/transport/message.h"
+#include "worker/engine/agreement.h"
+#include "worker/engine/execution.h"
+#include "worker/engine/state_transfer.h"
+
+namespace gradweld {
+namespace {
+
+Verdict Refusal(const absl::Status& reason) {
+  return {.code = reason.raw_code(), .refusal = MessageOf(reason)};
+}
+
+}  // namespace
+
+Lane::Lane(int index, int world_size, std::unique_ptr<Workbench> bench, Hooks hooks)
+    : index_(index),
+      bench_(std::move(bench)),
+      hooks_(std::move(hooks)),
+      links_(world_size),
+      proposals_(world_size) {}
+
+Task Lane::Serve(int rank, std::unique_ptr<Link> link) {
+  const Held counted(bench_->counters().links, 1);
+  const Held buffers(bench_->counters().buffer_bytes, link->buffer_bytes());
+  TensorLink own(std::move(link), bench_->device());
+  links_.Set(rank, &own);
+  Proposal& proposal = proposals_[rank];
+  while (true) {
+    absl::Status status = co_await ReceiveDecoded(own.host(), &proposal);
+    if (absl::IsUnavailable(status)) break;
+    if (!status.ok()) {
+      status = LostRank(rank, status);
+    } else if (IsCollective(proposal.action)) {
+      status = co_await Meet(rank);
+    } else {
+      status = LostRank(rank, co_await AnswerAlone(rank, proposal));
+    }
+    if (!status.ok()) {
+      hooks_.fail_job(status);
+      co_await UntilCancelled();
+    }
+  }
+  // The coordinator knows whether it left or died. Meanwhile the others may still read the state.
+  if (departed_ < 0) departed_ = rank;
+  links_.Set(rank, nullptr);
+  co_return absl::OkStatus();
+}
+
+// The last rank to arrive runs the operation for all.
+Task Lane::Meet(int rank) {
+  const uint64_t round = round_;
+  if (++waiting_ == links_.size()) {
+    GW_CO_TRY(co_await RunCollective());
+    waiting_ = 0;
+    ++round_;
+    co_return absl::OkStatus();
+  }
+  co_await Until([&] { return round_ != round || departed_ >= 0; });
+  if (round_ != round) co_return absl::OkStatus();
+  --waiting_;
+  const Verdict refusal = Refusal(absl::UnavailableError(
+      absl::StrCat(NameOf(proposals_[rank].action), ": rank ", departed_,
+                   " has exited or was killed, and the others cannot go on without it")));
+  co_return LostRank(rank, co_await Answer(rank, refusal));
+}
+
+absl::StatusOr<std::shared_ptr<const LaneRoute>> Lane::FindRoute(const Proposal& proposal) const {
+  std::shared_ptr<const LaneRoute> route = hooks_.find_route(proposal.route);
+  if (!route) return absl::NotFoundError(absl::StrCat("the job has no route ", proposal.route));
+  GW_TRY(CheckProposal(proposal, route->spec(), links_.size()));
+  return route;
+}
+
+absl::StatusOr<std::shared_ptr<const LaneRoute>> Lane::Agree() const {
+  std::vector<std::shared_ptr<const LaneRoute>> routes;
+  std::vector<const RouteSpec*> specs;
+  for (const Proposal& proposal : proposals_) {
+    GW_ASSIGN(routes.emplace_back(), FindRoute(proposal));
+    specs.push_back(&routes.back()->spec());
+  }
+  GW_TRY(CheckAgreement(proposals_, specs));
+  return routes[0];
+}
+
+Task Lane::RunCollective() {
+  const Proposal& agreed = proposals_[0];
+  const absl::StatusOr<std::shared_ptr<const LaneRoute>> route = Agree();
+  Verdict verdict = Refusal(route.status());
+  if (route.ok()) {
+    const int lender = links_.Lender();
+    verdict.source = lender >= 0 ? lender : index_ % links_.size();
+    if (agreed.action == Action::kBroadcast) verdict.source = agreed.root;
+    verdict.chunk_elements = links_.ChunkLimit();
+    if (agreed.action == Action::kLoadState) {
+      verdict.chunk_elements = std::min(verdict.chunk_elements, kStateChunkElements);
+    }
+    verdict.active = ActiveTensors(proposals_, (*route)->spec());
+  }
+  const std::string answer = Encode(verdict);
+  for (int rank = 0; rank < links_.size(); ++rank) {
+    GW_CO_TRY(LostRank(rank, co_await SendMessage(links_[rank].host(), answer)));
+  }
+  if (!route.ok()) co_return absl::OkStatus();
+
+  if (agreed.action == Action::kLoadState) {
+    const int source = verdict.source;
+    co_return LostRank(source, co_await ReceiveState(*bench_, links_[source].host(), **route,
+                                                     verdict.chunk_elements, agreed.steps));
+  }
+  Execution execution(*bench_, links_, **route, proposals_, verdict);
+  co_return co_await execution.Run();
+}
+
+Task Lane::AnswerAlone(int rank, const Proposal& proposal) {
+  const absl::StatusOr<std::shared_ptr<const LaneRoute>> route = FindRoute(proposal);
+  Verdict verdict = Refusal(route.status());
+  if (!route.ok()) co_return co_await Answer(rank, verdict);
+
+  if (proposal.action == Action::kReadReport) {
+    StepReport& report = verdict.report;
+    GW_CO_TRY(bench_->device().CopyNow(&report, &bench_->ledger()->report, sizeof report));
+    co_return co_await Answer(rank, verdict);
+  }
+  Link& link = links_[rank].host();
+  absl::StatusOr<std::vector<int64_t>> steps = ReadSteps(*bench_, **route);
+  GW_CO_TRY(steps.status());
+  verdict.steps = *std::move(steps);
+  verdict.chunk_elements = std::min(ChunkLimitOf(link), kStateChunkElements);
+  GW_CO_TRY(co_await Answer(rank, verdict));
+  co_return co_await SendState(*bench_, link, **route, verdict.chunk_elements);
+}
+
+Task Lane::Answer(int rank, const Verdict& verdict) {
+  const std::string answer = Encode(verdict);
+  co_return co_await SendMessage(links_[rank].host(), answer);
+}
+
+}  // namespace gradweld

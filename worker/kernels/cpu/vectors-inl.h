@@ -1,0 +1,85 @@
+// Loads and stores that widen to float32 and narrow from it, for one Highway target. Like
+// rules-inl.h, this is included inside each target's namespace.
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using D = hn::ScalableTag<float>;
+using V = hn::Vec<D>;
+using Words = hn::Rebind<uint32_t, D>;
+using HalfWords = hn::Rebind<uint16_t, D>;
+inline constexpr int64_t kLanes = hn::MaxLanes(D());
+
+HWY_INLINE V Splat(float value) { return hn::Set(D(), value); }
+HWY_INLINE V WhereEqual(V a, V b, V yes, V no) { return hn::IfThenElse(hn::Eq(a, b), yes, no); }
+
+// Each format has Element, Load, Store, and Round, which is a Store followed by a Load. Narrowing
+// rounds to nearest even, as torch does.
+struct Float32 {
+  using Element = float;
+  static HWY_INLINE V Load(const Element* from) { return hn::LoadU(D(), from); }
+  static HWY_INLINE void Store(V value, Element* to) { hn::StoreU(value, D(), to); }
+};
+
+// Highway's own conversion truncates.
+struct BFloat16 {
+  using Element = uint16_t;
+
+  static HWY_INLINE V Load(const Element* from) {
+    const auto words = hn::PromoteTo(Words(), hn::LoadU(HalfWords(), from));
+    return hn::BitCast(D(), hn::ShiftLeft<16>(words));
+  }
+
+  static HWY_INLINE V Round(V value) {
+    const auto bits = hn::BitCast(Words(), value);
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
+    const auto carried = hn::Add(bits, hn::Add(odd, hn::Set(Words(), 0x7fff)));
+    const V rounded = hn::BitCast(D(), hn::And(carried, hn::Set(Words(), 0xffff0000)));
+    return WhereEqual(value, value, rounded, Splat(NAN));
+  }
+
+  static HWY_INLINE void Store(V value, Element* to) {
+    const auto high = hn::ShiftRight<16>(hn::BitCast(Words(), Round(value)));
+    hn::StoreU(hn::DemoteTo(HalfWords(), hn::BitCast(hn::RebindToSigned<Words>(), high)),
+               HalfWords(), to);
+  }
+};
+
+// Without hardware for it Highway truncates, and knows no infinity, so the compiler converts.
+#if HWY_TARGET == HWY_SCALAR
+struct Float16 {
+#if HWY_ARCH_ARM
+  using Element = __fp16;
+#else
+  using Element = _Float16;
+#endif
+  static HWY_INLINE V Load(const Element* from) { return Splat(static_cast<float>(*from)); }
+  static HWY_INLINE void Store(V value, Element* to) { *to = static_cast<Element>(hn::GetLane(value)); }
+  static HWY_INLINE V Round(V value) { return Splat(static_cast<Element>(hn::GetLane(value))); }
+};
+#else
+struct Float16 {
+  using Element = hwy::float16_t;
+  using Halves = hn::Rebind<Element, D>;
+  static HWY_INLINE V Load(const Element* from) {
+    return hn::PromoteTo(D(), hn::LoadU(Halves(), from));
+  }
+  static HWY_INLINE void Store(V value, Element* to) {
+    hn::StoreU(hn::DemoteTo(Halves(), value), Halves(), to);
+  }
+  static HWY_INLINE V Round(V value) { return hn::PromoteTo(D(), hn::DemoteTo(Halves(), value)); }
+};
+#endif
+
+// Loops take kPaddingElements at a time. In a row's last round a trainer's tensor may have fewer
+// left, and a padded copy stands in for it, so that tails get the same arithmetic as bodies.
+template <class Format>
+struct Padded {
+  using Element = typename Format::Element;
+
+  Padded(const Element* from, int64_t count) {
+    if (from != nullptr) std::copy_n(from, count, elements);
+  }
+  void CopyTo(Element* to, int64_t count) const { std::copy_n(elements, count, to); }
+
+  Element elements[kPaddingElements] = {};
+};

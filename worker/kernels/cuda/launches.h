@@ -1,0 +1,44 @@
+#pragma once
+
+// The CUDA kernels' arguments, with every table in device memory.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "worker/kernels/tables.h"
+
+namespace gradweld::cuda {
+
+// Numbers the blocks of all rows in one sequence.
+struct BlockIndex {
+  const int64_t* firsts;  // Each row's first block.
+  int rows;
+  int64_t blocks;
+};
+
+struct SumArguments {
+  BlockIndex index;
+  const SumRow* rows;
+  const void* const* terms;
+  const float* factors;
+  int ranks;
+  const float* loss_scale;
+  float divisor;
+  bool narrows;  // The output has the terms' type, not float32.
+  ExactSum* squares;
+};
+
+struct DecisionArguments {
+  StepTerms terms;
+  const GroupOptions* groups;
+  const DecisionRow* rows;
+  int count;
+  Ledger* ledger;
+};
+
+cudaError_t LaunchSum(const SumArguments& arguments, cudaStream_t stream);
+cudaError_t LaunchDecide(const DecisionArguments& arguments, cudaStream_t stream);
+cudaError_t LaunchUpdate(const BlockIndex& index, const UpdateRow* rows, cudaStream_t stream);
+
+}  // namespace gradweld::cuda

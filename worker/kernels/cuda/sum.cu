@@ -1,0 +1,100 @@
+#include "worker/kernels/cuda/elements.cuh"
+
+namespace gradweld::cuda {
+namespace {
+
+constexpr int kWarpsPerGroup = 8;
+// Each thread has this many loads in flight.
+constexpr int kDepth = 8;
+constexpr int kStride = kWarp * kQuad;
+
+template <bool kWhole, class Out>
+__device__ void Write(const float (&sums)[kQuad], void* out, int64_t at, int left) {
+  Quad<Out> quad;
+  for (int i = 0; i < kQuad; ++i) quad.at[i] = Out(sums[i]);
+  StoreQuad<kWhole>(quad, static_cast<Out*>(out) + at, left);
+}
+
+// One warp sums one block, and each thread returns its part of the squares. Which thread takes
+// which element does not depend on alignment, so neither do the bits.
+template <bool kWhole, class T>
+__device__ float SumBlock(const SumArguments& a, const SumRow& row, const void* const* terms,
+                          int64_t begin, int count) {
+  constexpr int kLoads = kWhole ? kDepth : 1;
+  float squares = 0;
+  for (int first = threadIdx.x % kWarp * kQuad; first < count; first += kLoads * kStride) {
+    float sums[kLoads][kQuad];
+    for (auto& quad : sums) {
+      for (float& sum : quad) sum = EmptySum();
+    }
+    for (int rank = 0; rank < a.ranks; ++rank) {
+      if (terms[rank] == nullptr) continue;
+      const T* term = static_cast<const T*>(terms[rank]) + begin + first;
+      Quad<T> quads[kLoads];
+      for (int k = 0; k < kLoads; ++k) quads[k] = LoadQuad<kWhole>(term + k * kStride, count - first);
+      const float factor = Unscale(a.factors[rank], a.loss_scale);
+      for (int k = 0; k < kLoads; ++k) {
+        for (int i = 0; i < kQuad; ++i) sums[k][i] = AddTerm(sums[k][i], quads[k].at[i], factor);
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kLoads; ++k) {
+      for (float& sum : sums[k]) {
+        sum = FinishSum(sum, a.divisor);
+        squares = MulAdd(sum, sum, squares);
+      }
+      if (row.out == nullptr) continue;
+      const int64_t at = begin + first + k * kStride;
+      a.narrows ? Write<kWhole, T>(sums[k], row.out, at, count - first)
+                : Write<kWhole, float>(sums[k], row.out, at, count - first);
+    }
+  }
+  return squares;
+}
+
+template <class T>
+__device__ float SumTyped(const SumArguments& a, const SumRow& row, const BlockPlace& place) {
+  const void* const* terms = a.terms + int64_t{place.row} * a.ranks;
+  const auto count = static_cast<int>(min(row.count - place.begin, kBlockElements));
+  bool whole = count % (kDepth * kStride) == 0 && IsQuadAligned(static_cast<const T*>(row.out));
+  for (int rank = 0; rank < a.ranks; ++rank) {
+    whole = whole && IsQuadAligned(static_cast<const T*>(terms[rank]));
+  }
+  return whole ? SumBlock<true, T>(a, row, terms, place.begin, count)
+               : SumBlock<false, T>(a, row, terms, place.begin, count);
+}
+
+// The atomics add integers, so their order does not matter.
+__global__ void __launch_bounds__(kWarpsPerGroup* kWarp) Sum(const SumArguments a) {
+  __shared__ ExactSum gathered;
+  if (threadIdx.x < ExactSum::kCells) gathered.cells[threadIdx.x] = 0;
+  __syncthreads();
+
+  const int64_t block = int64_t{blockIdx.x} * kWarpsPerGroup + threadIdx.x / kWarp;
+  if (block < a.index.blocks) {
+    const BlockPlace place = Locate(a.index, block);
+    const SumRow row = a.rows[place.row];
+    float squares = 0;
+    if (row.type == DType::kFloat32) squares = SumTyped<float>(a, row, place);
+    if (row.type == DType::kBFloat16) squares = SumTyped<__nv_bfloat16>(a, row, place);
+    if (row.type == DType::kFloat16) squares = SumTyped<__half>(a, row, place);
+    for (int half = kWarp / 2; half > 0; half /= 2) squares += __shfl_xor_sync(~0U, squares, half);
+    if (threadIdx.x % kWarp == 0) {
+      gathered.Add(squares, [](ExactSum::Cell* cell, ExactSum::Cell n) { atomicAdd(cell, n); });
+    }
+  }
+  __syncthreads();
+  if (a.squares != nullptr && threadIdx.x < ExactSum::kCells && gathered.cells[threadIdx.x] != 0) {
+    atomicAdd(&a.squares->cells[threadIdx.x], gathered.cells[threadIdx.x]);
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchSum(const SumArguments& arguments, cudaStream_t stream) {
+  const auto groups = (arguments.index.blocks + kWarpsPerGroup - 1) / kWarpsPerGroup;
+  Sum<<<static_cast<unsigned>(groups), kWarpsPerGroup * kWarp, 0, stream>>>(arguments);
+  return cudaGetLastError();
+}
+
+}  // namespace gradweld::cuda

@@ -1,0 +1,110 @@
+#pragma once
+
+// What is settled once a step, before any element is touched: whether to skip, how far to clip,
+// and each slice's coefficients. It runs where the state lives, so a GPU step needs no host.
+
+#include <cmath>
+#include <cstdint>
+
+#include "common/core/exact_sum.h"
+#include "common/core/optimizer.h"
+#include "common/core/portable.h"
+
+namespace gradweld {
+
+// Each has its own loop, which touches only the planes that it needs.
+enum class Variant : uint8_t { kSkip, kSgd, kSgdMomentum, kAdam, kAmsgrad };
+
+// The scalars of one slice's update. They are worked out in double, as torch does.
+struct Coefficients {
+  Variant variant;
+  bool nesterov;
+  float unscale;    // Removes the loss scale.
+  float clip;       // Negative to maximize.
+  float l2;         // Decay that is added to the gradient.
+  float shrink;     // Decoupled decay, as a factor on the weight.
+  float step_size;  // Negative, and with Adam's first bias correction.
+  float keep1;      // The first moment's weight in its next value,
+  float take1;      // and the gradient's.
+  float keep2;      // Likewise for the second moment.
+  float take2;
+  float root_correction;  // One over the root of Adam's second bias correction.
+  float eps;
+};
+
+// Kept beside each slice's state.
+struct SliceHeader {
+  int64_t steps;
+  Coefficients next;
+};
+
+// Kept beside each lane's state.
+struct Ledger {
+  ExactSum squares;  // Of the gradient. Zero between steps.
+  StepReport report;
+};
+
+// The pointers are to device memory, and may be null.
+struct StepTerms {
+  Rule rule = Rule::kNone;
+  bool clips = false;
+  double max_grad_norm = 0;
+  bool found_inf = false;
+  const float* found_inf_on_device = nullptr;
+  float unscale = 1;
+  const float* loss_scale_on_device = nullptr;
+};
+
+GW_PORTABLE float Unscale(float factor, const float* loss_scale) {
+  return loss_scale == nullptr ? factor : factor / *loss_scale;
+}
+
+GW_PORTABLE StepReport Judge(const StepTerms& terms, const ExactSum& squares) {
+  const bool found_inf =
+      terms.found_inf || (terms.found_inf_on_device != nullptr && *terms.found_inf_on_device != 0);
+  StepReport report{.grad_norm = 0, .clip_factor = 1, .skipped = found_inf ? 1U : 0U};
+  if (!terms.clips) return report;
+  report.grad_norm = static_cast<float>(sqrt(squares.Value()));
+  if (report.grad_norm < INFINITY) {
+    report.clip_factor = static_cast<float>(fmin(1., terms.max_grad_norm / (report.grad_norm + 1e-6)));
+  } else {
+    report.skipped = 1;
+  }
+  return report;
+}
+
+// Counts the step, unless it is skipped, and sets the coefficients for it.
+GW_PORTABLE void Advance(const StepTerms& terms, const StepReport& report,
+                         const GroupOptions& group, SliceHeader& header) {
+  Coefficients& c = header.next;
+  if (report.skipped != 0) {
+    c.variant = Variant::kSkip;
+    return;
+  }
+  const bool decoupled = group.decoupled_weight_decay;
+  c.unscale = Unscale(terms.unscale, terms.loss_scale_on_device);
+  c.clip = group.maximize ? -report.clip_factor : report.clip_factor;
+  c.l2 = static_cast<float>(decoupled ? 0 : group.weight_decay);
+  c.shrink = static_cast<float>(decoupled ? 1 - group.lr * group.weight_decay : 1);
+  if (terms.rule == Rule::kSgd) {
+    // SGD counts only steps with momentum. The first seeds the buffer, which is still zero.
+    c.variant = group.momentum == 0 ? Variant::kSgd : Variant::kSgdMomentum;
+    const bool seeds = c.variant == Variant::kSgdMomentum && header.steps++ == 0;
+    c.nesterov = group.nesterov;
+    c.step_size = static_cast<float>(-group.lr);
+    c.keep1 = static_cast<float>(group.momentum);
+    c.take1 = static_cast<float>(seeds ? 1 : 1 - group.dampening);
+    return;
+  }
+  const auto step = static_cast<double>(++header.steps);
+  c.variant = group.amsgrad ? Variant::kAmsgrad : Variant::kAdam;
+  c.step_size = static_cast<float>(-group.lr / (1 - pow(group.beta1, step)));
+  c.keep1 = static_cast<float>(group.beta1);
+  c.take1 = static_cast<float>(1 - group.beta1);
+  c.keep2 = static_cast<float>(group.beta2);
+  c.take2 = static_cast<float>(1 - group.beta2);
+  c.root_correction = static_cast<float>(1 / sqrt(1 - pow(group.beta2, step)));
+  c.eps = static_cast<float>(group.eps);
+}
+
+}  // namespace gradweld

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "common/device/device.h"
+#include "worker/kernels/tables.h"
+
+namespace gradweld {
+
+// Functions over tables of slices, which run in the Device's order. Not thread-safe.
+class Kernels {
+ public:
+  static std::unique_ptr<Kernels> For(Device& device);
+  virtual ~Kernels() = default;
+
+  virtual absl::Status Sum(const SumTable& table) = 0;
+  // Writes the ledger's report, clears its squares, and advances each row's header.
+  virtual absl::Status Decide(const DecisionTable& table) = 0;
+  // Makes one trip through gradient, weight and state, as each row's header says.
+  virtual absl::Status Update(const std::vector<UpdateRow>& rows) = 0;
+};
+
+}  // namespace gradweld

@@ -1,0 +1,167 @@
+#include "worker/service/worker.h"
+
+#include <unistd.h>
+
+#include "absl/strings/str_cat.h"
+#include "common/device/host.h"
+
+namespace gradweld {
+
+Worker::Worker(WorkerOptions options, const Streams& streams)
+    : options_(std::move(options)),
+      engine_(streams, options_.device,
+              [this](JobId job, const absl::Status& error) { connection()->Send(FailureReport(job, error)); }) {
+  info_.set_incarnation(RandomHex(16));
+  info_.set_host(HostName());
+  info_.set_pid(getpid());
+  info_.set_device_kind(static_cast<v1::DeviceKind>(options_.device.kind));
+  info_.set_device_index(options_.device.index);
+  info_.set_streams(static_cast<int>(streams.size()));
+  info_.set_memory_bytes(options_.memory_bytes);
+}
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(WorkerOptions options,
+                                                       const Streams& streams) {
+  std::unique_ptr<Worker> worker(new Worker(std::move(options), streams));
+  GW_TRY(worker->Listen());
+  GW_TRY(worker->Enroll(worker->options_.coordinator.patience));
+  worker->thread_ = std::thread(&Worker::Attend, worker.get());
+  return worker;
+}
+
+Worker::~Worker() {
+  stopping_.Notify();
+  if (!thread_.joinable()) return;
+  connection()->Cancel();
+  thread_.join();
+}
+
+absl::Status Worker::Listen() {
+  const auto advertised = [&](const Address& bound) {
+    return Address{options_.advertise, bound.port}.ToString();
+  };
+  const absl::MutexLock lock(&mutex_);  // A status call may come before info_ is complete.
+  if (options_.rpc) {
+    GW_ASSIGN(server_, RpcServer::ForWorker({options_.rpc, options_.coordinator.token},
+                                            [this] { return Status(); }));
+    server_->SetHealthy(false);
+    GW_ASSIGN(const Address bound, Address::Parse(server_->target()));
+    info_.set_address(advertised(bound));
+  }
+  if (options_.data) {
+    GW_ASSIGN(listener_, Listener::Create(*options_.data, engine_));
+    info_.set_data_address(advertised(listener_->endpoint().tcp));
+    info_.set_data_socket(listener_->endpoint().local_socket);
+  }
+  if (options_.metrics) {
+    GW_ASSIGN(metrics_, MetricsServer::Create(*options_.metrics, [this] { return Metrics(); }));
+    const Address& bound = metrics_->address();
+    info_.set_metrics_address(IsWildcard(bound.host) ? advertised(bound) : bound.ToString());
+  }
+  info_.set_name(options_.name.empty()
+                     ? absl::StrCat("the worker at ", info_.address(), " (pid ", info_.pid(), ")")
+                     : options_.name);
+  return absl::OkStatus();
+}
+
+absl::Status Worker::Enroll(absl::Duration patience) {
+  CoordinatorTarget target = options_.coordinator;
+  target.patience = patience;
+  GW_ASSIGN(const std::shared_ptr<Connection> connection, Connection::Open(target));
+  v1::Report report;
+  *report.mutable_enroll() = info_;
+  connection->Send(report);
+  v1::Command command;
+  while (!command.has_enrolled()) {
+    GW_ASSIGN(command, connection->Next());
+    if (command.has_end()) return FromProto(command.end());
+  }
+  if (server_) server_->SetHealthy(true);
+  const absl::MutexLock lock(&mutex_);
+  id_ = command.enrolled();
+  connection_ = connection;
+  if (stopping_.HasBeenNotified()) connection_->Cancel();
+  return absl::OkStatus();
+}
+
+void Worker::Attend() {
+  while (true) {
+    const absl::Status reason = Obey(*connection());
+    engine_.CloseAll();
+    if (stopping_.HasBeenNotified() || !options_.reconnects) return;
+
+    if (server_) server_->SetHealthy(false);
+    Log(Severity::kWarning, MessageOf(reason) + ". Waiting for a coordinator at that address.");
+    do {
+      if (stopping_.WaitForNotificationWithTimeout(kPingInterval)) return;
+    } while (!Enroll(absl::ZeroDuration()).ok());
+    Log(Severity::kInfo, "enrolled again");
+  }
+}
+
+absl::Status Worker::Obey(Connection& connection) {
+  const auto acknowledge = [&](JobId job, RouteId route, const absl::Status& outcome) {
+    v1::Report report;
+    report.mutable_ack()->set_job(job);
+    report.mutable_ack()->set_route(route);
+    *report.mutable_ack()->mutable_error() = ToProto(Annotate(info_.name(), outcome));
+    connection.Send(report);
+  };
+  while (true) {
+    GW_ASSIGN(const v1::Command command, connection.Next());
+    if (command.has_ping()) {
+      v1::Report report;
+      report.mutable_worker_heartbeat()->set_ping(command.ping());
+      *report.mutable_worker_heartbeat()->mutable_stats() = engine_.Stats();
+      connection.Send(report);
+    } else if (command.has_open_job()) {
+      acknowledge(command.open_job().job(), 0, engine_.Open(command.open_job()));
+    } else if (command.has_install_route()) {
+      const v1::InstallRoute& install = command.install_route();
+      acknowledge(install.job(), install.route().id(), engine_.Install(install));
+    } else if (command.has_drop_route()) {
+      engine_.Drop(command.drop_route());
+    } else if (command.has_close_job()) {
+      engine_.Close(command.close_job());
+    } else if (command.has_end()) {
+      return FromProto(command.end());
+    }
+  }
+}
+
+std::shared_ptr<Connection> Worker::connection() {
+  const absl::MutexLock lock(&mutex_);
+  return connection_;
+}
+
+v1::WorkerStatus Worker::Status() {
+  v1::WorkerStatus status;
+  *status.mutable_stats() = engine_.Stats();
+  const absl::MutexLock lock(&mutex_);
+  status.set_id(id_);
+  *status.mutable_info() = info_;
+  return status;
+}
+
+std::vector<Metric> Worker::Metrics() {
+  const v1::WorkerStats stats = engine_.Stats();
+  std::vector<Metric> metrics = {
+      {"gradweld_worker_jobs", "Jobs with lanes on this worker.", stats.jobs()},
+      {"gradweld_worker_links", "Open links to ranks.", stats.links()},
+      {"gradweld_worker_memory_bytes", "Budget for optimizer state.", options_.memory_bytes},
+      {"gradweld_worker_state_bytes", "Optimizer state held.", stats.state_bytes()},
+      {"gradweld_worker_buffer_bytes", "Transfer buffers held.", stats.buffer_bytes()},
+      {"gradweld_worker_updated_elements_total", "Elements passed to the update kernel.",
+       stats.updated_elements()},
+  };
+  for (const v1::Traffic& traffic : stats.traffic()) {
+    const std::map<std::string, std::string> labels = {{"transport", traffic.transport()}};
+    metrics.push_back({"gradweld_worker_received_bytes_total", "Tensor bytes taken from ranks.",
+                       traffic.received_bytes(), labels});
+    metrics.push_back({"gradweld_worker_sent_bytes_total", "Tensor bytes given to ranks.",
+                       traffic.sent_bytes(), labels});
+  }
+  return metrics;
+}
+
+}  // namespace gradweld

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "common/core/chunks.h"
+#include "common/device/device.h"
+#include "worker/kernels/decision.h"
+
+namespace gradweld {
+
+// Where one slice's state is, in device memory. What it does not have is null.
+struct SliceState {
+  SliceHeader* header = nullptr;
+  std::array<float*, kPlanes> planes{};
+  float* sum = nullptr;
+};
+
+// The optimizer state of one shard. It starts at zero. Copies share the state.
+class ShardStore {
+ public:
+  // What Extend would allocate.
+  int64_t BytesToExtend(const RouteSpec& spec, const Shard& shard) const;
+
+  // A store for `shard`, which must begin with this store's slices. Their state is shared.
+  absl::StatusOr<ShardStore> Extend(const RouteSpec& spec, const Shard& shard,
+                                    Device& device) const;
+
+  const SliceState& slice(int index) const { return slices_[index]; }
+  int64_t bytes() const;
+
+  // These queue copies between the state and host memory.
+  absl::Status Read(Device& device, int plane, const Part& part, void* to) const;
+  absl::Status Write(Device& device, int plane, const Part& part, const void* from) const;
+  absl::Status ReadSteps(Device& device, int slice, int64_t* to) const;
+  absl::Status WriteSteps(Device& device, int slice, const int64_t* from) const;
+
+  // A part's place in one of its slice's planes, or in its sum.
+  float* At(float* plane, const Part& part) const {
+    return plane == nullptr ? nullptr : plane + (part.begin - begins_[part.slice]);
+  }
+
+ private:
+  std::vector<SliceState> slices_;
+  std::vector<int64_t> begins_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace gradweld
