@@ -2,6 +2,8 @@
 
 #include <google/protobuf/util/json_util.h>
 
+#include <tuple>
+
 #include "absl/strings/str_cat.h"
 
 namespace gradweld {
@@ -110,7 +112,7 @@ std::string ToJson(const v1::ClusterStatus& status) {
   options.always_print_primitive_fields = true;
   options.preserve_proto_field_names = true;
   std::string json;
-  google::protobuf::util::MessageToJsonString(status, &json, options).IgnoreError();
+  std::ignore = google::protobuf::util::MessageToJsonString(status, &json, options);
   return json;
 }
 

@@ -41,10 +41,13 @@ GW_RULE bool IsQuadAligned(const T* pointer) {
 // With kWhole, all four are there and aligned. Otherwise only `left` are, and the rest read as 0.
 template <bool kWhole, class T>
 GW_RULE Quad<T> LoadQuad(const T* from, int left = kQuad) {
-  if constexpr (kWhole) return *reinterpret_cast<const Quad<T>*>(from);
-  Quad<T> quad;
-  for (int i = 0; i < kQuad; ++i) quad.at[i] = i < left ? from[i] : T(0.0F);
-  return quad;
+  if constexpr (kWhole) {
+    return *reinterpret_cast<const Quad<T>*>(from);
+  } else {
+    Quad<T> quad;
+    for (int i = 0; i < kQuad; ++i) quad.at[i] = i < left ? from[i] : T(0.0F);
+    return quad;
+  }
 }
 
 template <bool kWhole, class T>
