@@ -164,8 +164,8 @@ absl::Status Execution::Update(const std::vector<Part>& parts) {
     row = {.header = state.header,
            .weight = results_[i].data(),
            .count = part.count,
-           .type = TypeOf(part),
-           .summed = !direct_};
+           .kind = {VariantOf(route_.spec().rule, agreed_.groups[agreed_.group_of[part.tensor]]),
+                    TypeOf(part), !direct_}};
     if (direct_) {
       row.gradient = sums_.terms[i];
     } else {

@@ -13,11 +13,16 @@
 namespace gradweld {
 
 // Each has its own loop, which touches only the planes that it needs.
-enum class Variant : uint8_t { kSkip, kSgd, kSgdMomentum, kAdam, kAmsgrad };
+enum class Variant : uint8_t { kSgd, kSgdMomentum, kAdam, kAmsgrad };
+
+GW_PORTABLE Variant VariantOf(Rule rule, const GroupOptions& group) {
+  if (rule == Rule::kSgd) return group.momentum == 0 ? Variant::kSgd : Variant::kSgdMomentum;
+  return group.amsgrad ? Variant::kAmsgrad : Variant::kAdam;
+}
 
 // The scalars of one slice's update. They are worked out in double, as torch does.
 struct Coefficients {
-  Variant variant;
+  bool skipped;
   bool nesterov;
   float unscale;    // Removes the loss scale.
   float clip;       // Negative to maximize.
@@ -77,10 +82,8 @@ GW_PORTABLE StepReport Judge(const StepTerms& terms, const ExactSum& squares) {
 GW_PORTABLE void Advance(const StepTerms& terms, const StepReport& report,
                          const GroupOptions& group, SliceHeader& header) {
   Coefficients& c = header.next;
-  if (report.skipped != 0) {
-    c.variant = Variant::kSkip;
-    return;
-  }
+  c.skipped = report.skipped != 0;
+  if (c.skipped) return;
   const bool decoupled = group.decoupled_weight_decay;
   c.unscale = Unscale(terms.unscale, terms.loss_scale_on_device);
   c.clip = group.maximize ? -report.clip_factor : report.clip_factor;
@@ -88,8 +91,7 @@ GW_PORTABLE void Advance(const StepTerms& terms, const StepReport& report,
   c.shrink = static_cast<float>(decoupled ? 1 - group.lr * group.weight_decay : 1);
   if (terms.rule == Rule::kSgd) {
     // SGD counts only steps with momentum. The first seeds the buffer, which is still zero.
-    c.variant = group.momentum == 0 ? Variant::kSgd : Variant::kSgdMomentum;
-    const bool seeds = c.variant == Variant::kSgdMomentum && header.steps++ == 0;
+    const bool seeds = group.momentum != 0 && header.steps++ == 0;
     c.nesterov = group.nesterov;
     c.step_size = static_cast<float>(-group.lr);
     c.keep1 = static_cast<float>(group.momentum);
@@ -97,7 +99,6 @@ GW_PORTABLE void Advance(const StepTerms& terms, const StepReport& report,
     return;
   }
   const auto step = static_cast<double>(++header.steps);
-  c.variant = group.amsgrad ? Variant::kAmsgrad : Variant::kAdam;
   c.step_size = static_cast<float>(-group.lr / (1 - pow(group.beta1, step)));
   c.keep1 = static_cast<float>(group.beta1);
   c.take1 = static_cast<float>(1 - group.beta1);

@@ -48,24 +48,29 @@ struct DecisionTable {
   Ledger* ledger = nullptr;
 };
 
+// Which loop a row needs.
+struct UpdateKind {
+  Variant variant;
+  DType type;   // Of the weight.
+  bool summed;  // The gradient is a float32 sum, rather than of the weight's type.
+
+  bool operator==(const UpdateKind&) const = default;
+};
+
 struct UpdateRow {
   const SliceHeader* header;
   const void* gradient;
   void* weight;
   float* planes[kPlanes];
   int64_t count;
-  DType type;   // Of the weight.
-  bool summed;  // The gradient is a float32 sum, rather than of the weight's type.
+  UpdateKind kind;
 };
 
-// Calls `update.operator()<variant, Weight, Gradient>()` with the caller's types for the row's
-// formats, unless the step is skipped.
+// Calls `update.operator()<variant, Weight, Gradient>()` with the caller's types for the formats.
 template <class Float32, class BFloat16, class Float16, class Update>
-GW_PORTABLE void DispatchUpdate(const UpdateRow& row, Variant variant, Update update) {
+void DispatchUpdate(UpdateKind kind, Update update) {
   const auto by_variant = [&]<class Weight, class Gradient>() {
-    switch (variant) {
-      case Variant::kSkip:
-        return;
+    switch (kind.variant) {
       case Variant::kSgd:
         return update.template operator()<Variant::kSgd, Weight, Gradient>();
       case Variant::kSgdMomentum:
@@ -77,12 +82,12 @@ GW_PORTABLE void DispatchUpdate(const UpdateRow& row, Variant variant, Update up
     }
   };
   const auto by_gradient = [&]<class Weight>() {
-    row.summed ? by_variant.template operator()<Weight, Float32>()
+    kind.summed ? by_variant.template operator()<Weight, Float32>()
                : by_variant.template operator()<Weight, Weight>();
   };
-  if (row.type == DType::kFloat32) by_variant.template operator()<Float32, Float32>();
-  if (row.type == DType::kBFloat16) by_gradient.template operator()<BFloat16>();
-  if (row.type == DType::kFloat16) by_gradient.template operator()<Float16>();
+  if (kind.type == DType::kFloat32) by_variant.template operator()<Float32, Float32>();
+  if (kind.type == DType::kBFloat16) by_gradient.template operator()<BFloat16>();
+  if (kind.type == DType::kFloat16) by_gradient.template operator()<Float16>();
 }
 
 }  // namespace gradweld

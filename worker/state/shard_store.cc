@@ -5,6 +5,8 @@ namespace {
 
 constexpr int64_t kFloat = sizeof(float);
 constexpr int kSumPlane = kPlanes;
+// What a GPU's warp loads at once. Planes that straddle this boundary are several percent slower.
+constexpr int64_t kWarpBytes = 512;
 
 // Lays out the state of slices from `first` on: their headers, then each plane of all of them in
 // turn, so that a run of small tensors is still one stream through memory for each plane. Calls
@@ -17,6 +19,7 @@ int64_t LayOut(const RouteSpec& spec, const Shard& shard, size_t first, Place pl
   for (int plane = 0; plane <= kSumPlane; ++plane) {
     for (size_t i = first; i < shard.size(); ++i) {
       if (plane == kSumPlane ? !spec.keeps_sum : !spec.HasPlane(shard[i].tensor, plane)) continue;
+      if (shard[i].count >= kBlockElements) at = RoundUp(at, kWarpBytes);
       place(i, plane, at);
       at += RoundUp(shard[i].count * kFloat, kAlignment);
     }

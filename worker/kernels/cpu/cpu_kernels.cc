@@ -1,7 +1,9 @@
 #include "worker/kernels/cpu/cpu_kernels.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <span>
 #include <type_traits>
 
 // That leaves AVX-512, AVX2, NEON and plain scalar code.

@@ -2,51 +2,48 @@
 
 inline constexpr int kVectorsPerRound = kPaddingElements / kLanes;
 
+struct Term {
+  const void* data;
+  float factor;
+};
+
 // Sums one row. A block's squares go into kPaddingElements accumulators whatever the width of a
 // vector, so every instruction set that fuses a multiply and an add gives the same bits.
-template <class Format>
-class RowSum {
- public:
+// `Terms` is an array where their number is known, which keeps them in registers.
+template <class Format, class Terms>
+struct RowSum {
   using Element = typename Format::Element;
 
-  RowSum(const SumTable& table, size_t index)
-      : table_(table),
-        row_(table.rows[index]),
-        terms_(&table.terms[index * table.factors.size()]),
-        ranks_(table.factors.size()) {}
-
-  void Run() const {
-    for (int64_t begin = 0; begin < row_.count; begin += kBlockElements) {
-      const int64_t end = std::min(row_.count, begin + kBlockElements);
+  HWY_INLINE void Run(ExactSum* total) const {
+    for (int64_t begin = 0; begin < row.count; begin += kBlockElements) {
+      const int64_t end = std::min(row.count, begin + kBlockElements);
       V squares[kVectorsPerRound];
       for (V& square : squares) square = Splat(0);
       int64_t at = begin;
       for (; at + kPaddingElements <= end; at += kPaddingElements) Round<false>(at, squares);
       if (at < end) Round<true>(at, squares);
-      if (table_.squares != nullptr) table_.squares->Add(Fold(squares));
+      if (total != nullptr) total->Add(Fold(squares));
     }
   }
 
- private:
   template <bool kTail>
   HWY_INLINE void Round(int64_t at, V* squares) const {
     V sums[kVectorsPerRound];
     for (V& sum : sums) sum = EmptySum();
-    for (size_t rank = 0; rank < ranks_; ++rank) {
-      if (terms_[rank] == nullptr) continue;
-      const Element* term = static_cast<const Element*>(terms_[rank]) + at;
-      const float factor = Unscale(table_.factors[rank], table_.loss_scale);
+    for (const Term& term : terms) {
+      const Element* from = static_cast<const Element*>(term.data) + at;
       if constexpr (kTail) {
-        Accumulate(Padded<Format>(term, row_.count - at).elements, factor, sums);
+        Accumulate(Padded<Format>(from, row.count - at).elements, term.factor, sums);
       } else {
-        Accumulate(term, factor, sums);
+        PrefetchAhead<4096 / sizeof(Element)>(from);
+        Accumulate(from, term.factor, sums);
       }
     }
     for (int k = 0; k < kVectorsPerRound; ++k) {
-      sums[k] = FinishSum(sums[k], table_.divisor);
+      sums[k] = FinishSum(sums[k], divisor);
       squares[k] = MulAdd(sums[k], sums[k], squares[k]);
     }
-    if (row_.out != nullptr) Write<kTail>(sums, at);
+    if (row.out != nullptr) Write<kTail>(sums, at);
   }
 
   static HWY_INLINE void Accumulate(const Element* term, float factor, V* sums) {
@@ -57,10 +54,10 @@ class RowSum {
 
   template <bool kTail>
   HWY_INLINE void Write(const V* sums, int64_t at) const {
-    if (table_.output != SumTable::kTensor) {
-      float* out = static_cast<float*>(row_.out) + at;
+    if (output != SumTable::kTensor) {
+      float* out = static_cast<float*>(row.out) + at;
       for (int k = 0; k < kVectorsPerRound; ++k) {
-        if (table_.output == SumTable::kKept) {
+        if (output == SumTable::kKept) {
           hn::Stream(sums[k], D(), out + k * kLanes);
         } else {
           hn::Store(sums[k], D(), out + k * kLanes);
@@ -69,9 +66,9 @@ class RowSum {
     } else if constexpr (kTail) {
       Padded<Format> out(nullptr, 0);
       for (int k = 0; k < kVectorsPerRound; ++k) Format::Store(sums[k], out.elements + k * kLanes);
-      out.CopyTo(static_cast<Element*>(row_.out) + at, row_.count - at);
+      out.CopyTo(static_cast<Element*>(row.out) + at, row.count - at);
     } else {
-      Element* out = static_cast<Element*>(row_.out) + at;
+      Element* out = static_cast<Element*>(row.out) + at;
       for (int k = 0; k < kVectorsPerRound; ++k) Format::Store(sums[k], out + k * kLanes);
     }
   }
@@ -86,17 +83,35 @@ class RowSum {
     return parts[0];
   }
 
-  const SumTable& table_;
-  const SumRow row_;
-  const void* const* const terms_;
-  const size_t ranks_;
+  SumRow row;
+  Terms terms;
+  float divisor;
+  SumTable::Output output;
 };
 
+template <class Format, class Terms>
+void SumWith(const SumTable& table, const SumRow& row, Terms terms) {
+  RowSum<Format, Terms>{row, terms, table.divisor, table.output}.Run(table.squares);
+}
+
+template <class Format>
+void SumRowOf(const SumTable& table, const SumRow& row, std::span<const Term> terms) {
+  if (terms.size() == 1) return SumWith<Format>(table, row, std::array{terms[0]});
+  if (terms.size() == 2) return SumWith<Format>(table, row, std::array{terms[0], terms[1]});
+  SumWith<Format>(table, row, terms);
+}
+
 inline void SumRows(const SumTable& table) {
-  for (size_t i = 0; i < table.rows.size(); ++i) {
-    if (table.rows[i].type == DType::kFloat32) RowSum<Float32>(table, i).Run();
-    if (table.rows[i].type == DType::kBFloat16) RowSum<BFloat16>(table, i).Run();
-    if (table.rows[i].type == DType::kFloat16) RowSum<Float16>(table, i).Run();
+  std::vector<Term> terms;
+  auto data = table.terms.begin();
+  for (const SumRow& row : table.rows) {
+    terms.clear();
+    for (const float factor : table.factors) {
+      if (const void* term = *data++) terms.push_back({term, Unscale(factor, table.loss_scale)});
+    }
+    if (row.type == DType::kFloat32) SumRowOf<Float32>(table, row, terms);
+    if (row.type == DType::kBFloat16) SumRowOf<BFloat16>(table, row, terms);
+    if (row.type == DType::kFloat16) SumRowOf<Float16>(table, row, terms);
   }
   if (table.output == SumTable::kKept) hwy::FlushStream();
 }

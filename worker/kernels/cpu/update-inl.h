@@ -24,11 +24,16 @@ HWY_INLINE void UpdateRound(const Coefficients& c, const UpdateRow& row, int64_t
 // The row and its coefficients are copied, so that the stores cannot be taken to change them.
 template <Variant kVariant, class Weight, class Gradient>
 void UpdateAll(const UpdateRow row) {
+  constexpr int64_t kAhead = 512;
   const Coefficients c = row.header->next;
   const auto* gradients = static_cast<const typename Gradient::Element*>(row.gradient);
   auto* weights = static_cast<typename Weight::Element*>(row.weight);
   int64_t at = 0;
   for (; at + kPaddingElements <= row.count; at += kPaddingElements) {
+    PrefetchAhead<kAhead>(gradients + at);
+    PrefetchAhead<kAhead>(weights + at);
+    for (int m = 0; m < MomentsOf(kVariant); ++m) PrefetchAhead<kAhead>(row.planes[m] + at);
+    if constexpr (!std::is_same_v<Weight, Float32>) PrefetchAhead<kAhead>(row.planes[kMasterPlane] + at);
     UpdateRound<kVariant, Weight, Gradient>(c, row, at, gradients + at, weights + at);
   }
   if (const int64_t left = row.count - at; left > 0) {
@@ -42,8 +47,9 @@ void UpdateAll(const UpdateRow row) {
 
 inline void UpdateRows(const std::vector<UpdateRow>& rows) {
   for (const UpdateRow& row : rows) {
+    if (row.header->next.skipped) continue;
     DispatchUpdate<Float32, BFloat16, Float16>(
-        row, row.header->next.variant, [&]<Variant kVariant, class Weight, class Gradient>() {
+        row.kind, [&]<Variant kVariant, class Weight, class Gradient>() {
           UpdateAll<kVariant, Weight, Gradient>(row);
         });
   }

@@ -83,3 +83,12 @@ struct Padded {
 
   Element elements[kPaddingElements] = {};
 };
+
+// Asks for the round that is kAhead elements past `from`, since the processor's own prefetcher
+// starts afresh at every page. The non-temporal hint would halve the speed on Intel's.
+template <int64_t kAhead, class Element>
+HWY_INLINE void PrefetchAhead(const Element* from) {
+  for (int64_t i = 0; i < kPaddingElements; i += kCacheLine / sizeof(Element)) {
+    hwy::Prefetch(from + kAhead + i);
+  }
+}

@@ -1,5 +1,7 @@
 #include "worker/kernels/cuda/cuda_kernels.h"
 
+#include <algorithm>
+
 #include "worker/kernels/cuda/launches.h"
 #include "worker/kernels/cuda/table_uploader.h"
 
@@ -21,6 +23,8 @@ class CudaKernels final : public Kernels {
     GW_ASSIGN(const auto at, uploader_.Upload({Raw(firsts_), Raw(table.rows), Raw(table.terms),
                                                Raw(table.factors)}));
     index.firsts = static_cast<const int64_t*>(at[0]);
+    const bool only_squares = table.factors.size() == 1 && table.divisor == 1 &&
+ std::ranges::none_of(table.rows, &SumRow::out);
     return uploader_.Launched(cuda::LaunchSum({.index = index,
                                                .rows = static_cast<const SumRow*>(at[1]),
                                                .terms = static_cast<const void* const*>(at[2]),
@@ -29,7 +33,7 @@ class CudaKernels final : public Kernels {
                                                .loss_scale = table.loss_scale,
                                                .divisor = table.divisor,
                                                .narrows = table.output == SumTable::kTensor,
-                                               .squares = table.squares},
+                                               .squares = table.squares, .only_squares = only_squares},
                                               device_.stream()));
   }
 
@@ -44,16 +48,30 @@ class CudaKernels final : public Kernels {
                                                  device_.stream()));
   }
 
+  // A kernel for each kind needs fewer registers than one for all, and a job seldom has two kinds.
   absl::Status Update(const std::vector<UpdateRow>& rows) override {
     const ScopedCudaDevice scope(device_.id().index);
-    cuda::BlockIndex index = NumberBlocks(rows);
-    GW_ASSIGN(const auto at, uploader_.Upload({Raw(firsts_), Raw(rows)}));
-    index.firsts = static_cast<const int64_t*>(at[0]);
-    return uploader_.Launched(
-        cuda::LaunchUpdate(index, static_cast<const UpdateRow*>(at[1]), device_.stream()));
+    std::vector<UpdateKind> kinds;
+    for (const UpdateRow& row : rows) {
+      if (std::ranges::find(kinds, row.kind) == kinds.end()) kinds.push_back(row.kind);
+    }
+    if (kinds.size() == 1) return UpdateAlike(rows);
+    for (const UpdateKind kind : kinds) {
+      std::vector<UpdateRow> alike;
+      std::ranges::copy_if(rows, std::back_inserter(alike), [&](const UpdateRow& row) { return row.kind == kind; });
+      GW_TRY(UpdateAlike(alike));
+    }
+    return absl::OkStatus();
   }
 
  private:
+  absl::Status UpdateAlike(const std::vector<UpdateRow>& rows) {
+    cuda::BlockIndex index = NumberBlocks(rows);
+    GW_ASSIGN(const auto at, uploader_.Upload({Raw(firsts_), Raw(rows)}));
+    index.firsts = static_cast<const int64_t*>(at[0]);
+    return uploader_.Launched(cuda::LaunchUpdate(rows[0].kind, index, static_cast<const UpdateRow*>(at[1]), device_.stream()));
+  }
+
   // Fills firsts_.
   template <class Row>
   cuda::BlockIndex NumberBlocks(const std::vector<Row>& rows) {

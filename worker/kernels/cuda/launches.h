@@ -27,6 +27,7 @@ struct SumArguments {
   float divisor;
   bool narrows;  // The output has the terms' type, not float32.
   ExactSum* squares;
+  bool only_squares;  // There is one rank, no divisor and no output.
 };
 
 struct DecisionArguments {
@@ -39,6 +40,7 @@ struct DecisionArguments {
 
 cudaError_t LaunchSum(const SumArguments& arguments, cudaStream_t stream);
 cudaError_t LaunchDecide(const DecisionArguments& arguments, cudaStream_t stream);
-cudaError_t LaunchUpdate(const BlockIndex& index, const UpdateRow* rows, cudaStream_t stream);
+// All rows must be of one kind.
+cudaError_t LaunchUpdate(UpdateKind kind, const BlockIndex& index, const UpdateRow* rows, cudaStream_t stream);
 
 }  // namespace gradweld::cuda

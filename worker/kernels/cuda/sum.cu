@@ -18,7 +18,7 @@ __device__ void Write(const float (&sums)[kQuad], void* out, int64_t at, int lef
 // One warp sums one block, and each thread returns its part of the squares. Which thread takes
 // which element does not depend on alignment, so neither do the bits.
 template <bool kWhole, class T>
-__device__ float SumBlock(const SumArguments& a, const SumRow& row, const void* const* terms,
+GW_RULE float SumBlock(const SumArguments& a, const SumRow& row, const void* const* terms,
                           int64_t begin, int count) {
   constexpr int kLoads = kWhole ? kDepth : 1;
   float squares = 0;
@@ -53,7 +53,7 @@ __device__ float SumBlock(const SumArguments& a, const SumRow& row, const void* 
 }
 
 template <class T>
-__device__ float SumTyped(const SumArguments& a, const SumRow& row, const BlockPlace& place) {
+GW_RULE float SumTyped(const SumArguments& a, const SumRow& row, const BlockPlace& place) {
   const void* const* terms = a.terms + int64_t{place.row} * a.ranks;
   const auto count = static_cast<int>(min(row.count - place.begin, kBlockElements));
   bool whole = count % (kDepth * kStride) == 0 && IsQuadAligned(static_cast<const T*>(row.out));
@@ -64,8 +64,12 @@ __device__ float SumTyped(const SumArguments& a, const SumRow& row, const BlockP
                : SumBlock<false, T>(a, row, terms, place.begin, count);
 }
 
-// The atomics add integers, so their order does not matter.
-__global__ void __launch_bounds__(kWarpsPerGroup* kWarp) Sum(const SumArguments a) {
+// With kOnlySquares the compiler knows that there is one rank and no output, and the registers that
+// this saves let twice as many warps wait for memory. The atomics add integers, so their order does
+// not matter.
+template <bool kOnlySquares>
+__global__ void __launch_bounds__(kWarpsPerGroup* kWarp, kOnlySquares ? 4 : 1) Sum(SumArguments a) {
+  if (kOnlySquares) a.ranks = 1, a.divisor = 1;
   __shared__ ExactSum gathered;
   if (threadIdx.x < ExactSum::kCells) gathered.cells[threadIdx.x] = 0;
   __syncthreads();
@@ -73,7 +77,8 @@ __global__ void __launch_bounds__(kWarpsPerGroup* kWarp) Sum(const SumArguments 
   const int64_t block = int64_t{blockIdx.x} * kWarpsPerGroup + threadIdx.x / kWarp;
   if (block < a.index.blocks) {
     const BlockPlace place = Locate(a.index, block);
-    const SumRow row = a.rows[place.row];
+    SumRow row = a.rows[place.row];
+    if (kOnlySquares) row.out = nullptr;
     float squares = 0;
     if (row.type == DType::kFloat32) squares = SumTyped<float>(a, row, place);
     if (row.type == DType::kBFloat16) squares = SumTyped<__nv_bfloat16>(a, row, place);
@@ -93,7 +98,8 @@ __global__ void __launch_bounds__(kWarpsPerGroup* kWarp) Sum(const SumArguments 
 
 cudaError_t LaunchSum(const SumArguments& arguments, cudaStream_t stream) {
   const auto groups = (arguments.index.blocks + kWarpsPerGroup - 1) / kWarpsPerGroup;
-  Sum<<<static_cast<unsigned>(groups), kWarpsPerGroup * kWarp, 0, stream>>>(arguments);
+  const auto kernel = arguments.only_squares ? Sum<true> : Sum<false>;
+  kernel<<<static_cast<unsigned>(groups), kWarpsPerGroup * kWarp, 0, stream>>>(arguments);
   return cudaGetLastError();
 }
 

@@ -6,58 +6,88 @@
 namespace gradweld::cuda {
 namespace {
 
-constexpr int kUpdateThreads = 256;
+constexpr int kUpdateThreads = 128;
+// A block is shared by this many groups of threads, and each thread has this many quads in flight.
+constexpr int kGroupsPerBlock = 4;
+constexpr int kDepth = 2;
+constexpr int kGroupElements = kBlockElements / kGroupsPerBlock;
+constexpr int kStride = kUpdateThreads * kQuad;
+// Asking for more would spill registers, which costs a fifth of the speed.
+constexpr int kGroupsPerProcessor = 6;
 constexpr int kDecideThreads = 1024;
 
+// Four elements' worth of a row, in registers.
 template <bool kWhole, Variant kVariant, class Weight, class Gradient>
-__device__ void UpdateQuad(const UpdateRow& row, const Coefficients& c, int64_t at, int left) {
-  constexpr bool kHasMaster = !std::is_same_v<Weight, float>;
-  constexpr int kMoments = MomentsOf(kVariant);
-  Weight* const weight_at = static_cast<Weight*>(row.weight) + at;
-  const auto gradients = LoadQuad<kWhole>(static_cast<const Gradient*>(row.gradient) + at, left);
-  Quad<Weight> weights = LoadQuad<kWhole>(weight_at, left);
-  Quad<float> masters{};
-  Quad<float> moments[kMaxMoments] = {};
-  if constexpr (kHasMaster) masters = LoadQuad<true>(row.planes[kMasterPlane] + at);
-  for (int m = 0; m < kMoments; ++m) moments[m] = LoadQuad<true>(row.planes[m] + at);
+struct Elements {
+  static constexpr bool kHasMaster = !std::is_same_v<Weight, float>;
+  static constexpr int kMoments = MomentsOf(kVariant);
 
-  for (int i = 0; i < kQuad; ++i) {
-    float weight = weights.at[i];
-    if constexpr (kHasMaster) weight = RefreshMaster(masters.at[i], Weight(masters.at[i]), weight);
-    ApplyRule<kVariant>(c, gradients.at[i], weight, moments[0].at[i], moments[1].at[i],
-                        moments[2].at[i]);
-    masters.at[i] = weight;
-    weights.at[i] = Weight(weight);
+  __device__ void Load(const UpdateRow& row, int64_t at, int left = kQuad) {
+    gradients = LoadQuad<kWhole>(static_cast<const Gradient*>(row.gradient) + at, left);
+    weights = LoadQuad<kWhole>(static_cast<const Weight*>(row.weight) + at, left);
+    if constexpr (kHasMaster) masters = LoadQuad<true>(row.planes[kMasterPlane] + at);
+    for (int m = 0; m < kMoments; ++m) moments[m] = LoadQuad<true>(row.planes[m] + at);
   }
 
-  for (int m = 0; m < kMoments; ++m) StoreQuad<true>(moments[m], row.planes[m] + at);
-  if constexpr (kHasMaster) StoreQuad<true>(masters, row.planes[kMasterPlane] + at);
-  StoreQuad<kWhole>(weights, weight_at, left);
+  __device__ void Update(const Coefficients& c) {
+    for (int i = 0; i < kQuad; ++i) {
+      float weight = weights.at[i];
+      if constexpr (kHasMaster) weight = RefreshMaster(masters.at[i], Weight(masters.at[i]), weight);
+      ApplyRule<kVariant>(c, gradients.at[i], weight, moments[0].at[i], moments[1].at[i],
+                          moments[2].at[i]);
+      masters.at[i] = weight;
+      weights.at[i] = Weight(weight);
+    }
+  }
+
+  __device__ void Store(const UpdateRow& row, int64_t at, int left = kQuad) const {
+    for (int m = 0; m < kMoments; ++m) StoreQuad<true>(moments[m], row.planes[m] + at);
+    if constexpr (kHasMaster) StoreQuad<true>(masters, row.planes[kMasterPlane] + at);
+    StoreQuad<kWhole>(weights, static_cast<Weight*>(row.weight) + at, left);
+  }
+
+  Quad<Gradient> gradients;
+  Quad<Weight> weights;
+  Quad<float> masters;
+  Quad<float> moments[kMaxMoments];
+};
+
+template <Variant kVariant, class Weight, class Gradient>
+__device__ void UpdateSpan(const UpdateRow& row, const Coefficients& c, int64_t begin) {
+  const auto count = static_cast<int>(min(row.count - begin, int64_t{kGroupElements}));
+  const int first = threadIdx.x * kQuad;
+  if (count == kGroupElements && IsQuadAligned(static_cast<const Weight*>(row.weight)) &&
+      IsQuadAligned(static_cast<const Gradient*>(row.gradient))) {
+#pragma unroll 1
+    for (int i = first; i < kGroupElements; i += kDepth * kStride) {
+      Elements<true, kVariant, Weight, Gradient> quads[kDepth];
+#pragma unroll
+      for (int k = 0; k < kDepth; ++k) quads[k].Load(row, begin + i + k * kStride);
+#pragma unroll
+      for (int k = 0; k < kDepth; ++k) {
+        quads[k].Update(c);
+        quads[k].Store(row, begin + i + k * kStride);
+      }
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int i = first; i < count; i += kStride) {
+    Elements<false, kVariant, Weight, Gradient> quad;
+    quad.Load(row, begin + i, count - i);
+    quad.Update(c);
+    quad.Store(row, begin + i, count - i);
+  }
 }
 
 template <Variant kVariant, class Weight, class Gradient>
-__device__ void UpdateBlock(const UpdateRow& row, const Coefficients& c, int64_t begin) {
-  const auto count = static_cast<int>(min(row.count - begin, kBlockElements));
-  const bool aligned = IsQuadAligned(static_cast<const Weight*>(row.weight)) &&
-                       IsQuadAligned(static_cast<const Gradient*>(row.gradient));
-#pragma unroll 1
-  for (int i = threadIdx.x * kQuad; i < count; i += kUpdateThreads * kQuad) {
-    aligned && i + kQuad <= count
-        ? UpdateQuad<true, kVariant, Weight, Gradient>(row, c, begin + i, kQuad)
-        : UpdateQuad<false, kVariant, Weight, Gradient>(row, c, begin + i, count - i);
-  }
-}
-
-// One group of threads updates one block.
-__global__ void __launch_bounds__(kUpdateThreads, 4)
+__global__ void __launch_bounds__(kUpdateThreads, kGroupsPerProcessor)
     Update(const BlockIndex index, const UpdateRow* rows) {
-  const BlockPlace place = Locate(index, blockIdx.x);
+  const BlockPlace place = Locate(index, blockIdx.x / kGroupsPerBlock);
   const UpdateRow row = rows[place.row];
   const Coefficients c = row.header->next;
-  DispatchUpdate<float, __nv_bfloat16, __half>(
-      row, c.variant, [&]<Variant kVariant, class Weight, class Gradient>() {
-        UpdateBlock<kVariant, Weight, Gradient>(row, c, place.begin);
-      });
+  if (c.skipped) return;
+  UpdateSpan<kVariant, Weight, Gradient>(row, c, place.begin + blockIdx.x % kGroupsPerBlock * kGroupElements);
 }
 
 // One group of threads, so that all have read the squares before they are cleared.
@@ -78,8 +108,12 @@ cudaError_t LaunchDecide(const DecisionArguments& arguments, cudaStream_t stream
   return cudaGetLastError();
 }
 
-cudaError_t LaunchUpdate(const BlockIndex& index, const UpdateRow* rows, cudaStream_t stream) {
-  Update<<<static_cast<unsigned>(index.blocks), kUpdateThreads, 0, stream>>>(index, rows);
+cudaError_t LaunchUpdate(UpdateKind kind, const BlockIndex& index, const UpdateRow* rows,
+                         cudaStream_t stream) {
+  const auto groups = static_cast<unsigned>(index.blocks * kGroupsPerBlock);
+  DispatchUpdate<float, __nv_bfloat16, __half>(kind, [&]<Variant kVariant, class Weight, class Gradient>() {
+    Update<kVariant, Weight, Gradient><<<groups, kUpdateThreads, 0, stream>>>(index, rows);
+  });
   return cudaGetLastError();
 }
 
