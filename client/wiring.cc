@@ -10,15 +10,16 @@
 namespace gradweld {
 namespace {
 
-int64_t Tune(const char* name, int64_t value) { const char* v = getenv(name); return v ? atoll(v) << 10 : value; }
-
 LinkSizes SizesFor(const ClientOptions& options, const v1::WorkerInfo& worker, Transport transport) {
   if (options.link_sizes) return *options.link_sizes;
   // Each copy to or from a GPU ends in a wait, so they must be few.
   if (options.device.kind == DeviceId::kCuda || worker.device_kind() == v1::DEVICE_KIND_CUDA) {
     return {.window = 4 << 20, .ring = 8 << 20};
   }
-  return {.window = Tune("GW_WINDOW", 256 << 10), .ring = Tune("GW_RING", 1 << 20)};
+  // System calls cost more than cache misses.
+  if (transport == Transport::kTcp) return {.window = 1 << 20, .ring = 2 << 20};
+  // Rings stay in the cache. A daemon takes turns on the trainers' cores, and needs longer turns.
+  return {.window = 256 << 10, .ring = options.local_worker ? 512 << 10 : 1 << 20};
 }
 
 absl::StatusOr<std::unique_ptr<Link>> OpenLocal(LinkHost& host, const LinkRequest& request) {
