@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ def _random(case: Case, seed: int, scale: float) -> Iterator[Tensor]:
 def _round(case: Case, contender: Contender, gradients: list[Tensor], steps: int) -> float:
     """A step lasts until its slowest rank, or the GPU, is done."""
     times = torch.zeros(steps, dtype=torch.float64)
-    finish = torch.cuda.synchronize if case.device == "cuda" else lambda: None
+    finish: Callable[[], None] = torch.cuda.synchronize if case.device == "cuda" else lambda: None
     for step in range(steps):
         contender.receive(gradients)
         if case.ranks > 1:
@@ -83,7 +83,9 @@ def _check_weights(case: Case, ours: Contender, peer: Contender) -> None:
         distance += float((b.float() - start.float()).square().sum())
     relative = math.sqrt(error / distance)
     if not relative < 1e-3:
-        raise AssertionError(f"{case.name}: off by {relative:.1e} of the way that the weights moved")
+        raise AssertionError(
+            f"{case.name}: off by {relative:.1e} of the way that the weights moved"
+        )
 
 
 def _check_counters(case: Case, stats: list[Any], steps: int) -> None:

@@ -77,7 +77,9 @@ def main() -> None:
 
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     print(f"torch {torch.__version__}, {CORES} cores, {gpu or 'no GPU'}\n")
-    print("| Case | gradweld, ms | Peer's best, ms | Ratio | Floor, ms | State, B/param | Buffers |")
+    print(
+        "| Case | gradweld, ms | Peer's best, ms | Ratio | Floor, ms | State, B/param | Buffers |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|")
     for case in CASES:
         if not any(word in case.name for word in args.only or [""]):

@@ -94,8 +94,9 @@ absl::StatusOr<std::shared_ptr<const Route>> Client::RouteFor(RouteSpec spec) {
       }
     }
     GW_ASSIGN(Route route, membership_->Seal(spec));
-    cached = routes_.emplace(std::move(spec), CachedRoute{std::make_shared<Route>(std::move(route))})
-                 .first;
+    cached =
+        routes_.emplace(std::move(spec), CachedRoute{std::make_shared<Route>(std::move(route))})
+            .first;
   }
   cached->second.last_use = ++uses_;
   return cached->second.route;

@@ -107,7 +107,8 @@ Task Dispatcher::Follow(int lane, std::unique_ptr<Port> port) {
     co_await Until([&] { return work_[lane] != nullptr; });
     Operation& operation = *work_[lane].exchange(nullptr);
     status = co_await port->Propose(operation);
-    if (status.ok() && !port->refusal().ok()) status = absl::AbortedError(port->refusal().message());
+    if (status.ok() && !port->refusal().ok())
+      status = absl::AbortedError(port->refusal().message());
     if (status.ok()) status = co_await port->CarryOut(operation);
     if (status.ok() && --operation.unfinished_lanes == 0) streams_[0]->Wake();
   }

@@ -25,7 +25,7 @@ struct ClientOptions {
   absl::Duration timeout = absl::Minutes(30);
 
   std::optional<LocalWorker> local_worker;
-  bool force_tcp = false;  // For every worker but the local one.
+  bool force_tcp = false;               // For every worker but the local one.
   std::optional<LinkSizes> link_sizes;  // By default, chosen for each Link.
 };
 

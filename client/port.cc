@@ -45,7 +45,8 @@ Task Port::CarryOut(Operation& operation) {
 Task Port::Upload(const Operation& operation, Phase phase) {
   const Route& route = *operation.route;
   std::vector<Bytes> pieces;
-  for (Chunks chunks(route.shards[lane_], verdict_.active, verdict_.chunk_elements); chunks.Next();) {
+  for (Chunks chunks(route.shards[lane_], verdict_.active, verdict_.chunk_elements);
+       chunks.Next();) {
     pieces.clear();
     if (phase.inputs) Gather(route.spec, chunks.parts(), operation.inputs, &pieces);
     if (phase.values && is_source()) Gather(route.spec, chunks.parts(), operation.values, &pieces);
@@ -58,7 +59,8 @@ Task Port::Download(const Operation& operation, Phase phase) {
   if (!phase.SendsResultsTo(is_source())) co_return absl::OkStatus();
   const Route& route = *operation.route;
   std::vector<Bytes> pieces;
-  for (Chunks chunks(route.shards[lane_], verdict_.active, verdict_.chunk_elements); chunks.Next();) {
+  for (Chunks chunks(route.shards[lane_], verdict_.active, verdict_.chunk_elements);
+       chunks.Next();) {
     pieces.clear();
     Gather(route.spec, chunks.parts(), operation.values, &pieces);
     GW_CO_TRY(co_await Receive(link_.tensors(), pieces));
@@ -90,7 +92,8 @@ Task Port::MoveState(Operation& operation) {
     for (Chunks chunks(shard, active, verdict_.chunk_elements); chunks.Next();) {
       pieces.clear();
       for (const Part& part : chunks.parts()) {
-        pieces.push_back(BytesOf(operation.state.planes[part.tensor][plane] + part.begin, part.count));
+        pieces.push_back(
+            BytesOf(operation.state.planes[part.tensor][plane] + part.begin, part.count));
       }
       Task transfer = loading ? Send(link_.host(), pieces) : Receive(link_.host(), pieces);
       GW_CO_TRY(co_await transfer);

@@ -10,7 +10,8 @@
 namespace gradweld {
 namespace {
 
-LinkSizes SizesFor(const ClientOptions& options, const v1::WorkerInfo& worker, Transport transport) {
+LinkSizes SizesFor(const ClientOptions& options, const v1::WorkerInfo& worker,
+                   Transport transport) {
   if (options.link_sizes) return *options.link_sizes;
   // Each copy to or from a GPU ends in a wait, so they must be few.
   if (options.device.kind == DeviceId::kCuda || worker.device_kind() == v1::DEVICE_KIND_CUDA) {
@@ -68,12 +69,13 @@ absl::StatusOr<Wiring> Wire(const ClientOptions& options, const v1::Admission& a
   std::map<Transport, int> workers;
   for (const v1::LaneRange& range : admission.lanes()) {
     const v1::WorkerInfo& worker = range.worker();
-    for (request.lane = range.first(); request.lane < range.first() + range.count(); ++request.lane) {
+    for (request.lane = range.first(); request.lane < range.first() + range.count();
+         ++request.lane) {
       auto link = Open(options, worker, request, *streams[request.lane % streams.size()]);
       if (!link.ok()) {
-        return absl::UnavailableError(absl::StrCat(
-            "rank ", options.rank, " cannot open a link to ", Printable(worker.name()), " on ",
-            Printable(worker.data_address()), ": ", link.status().message()));
+        return absl::UnavailableError(
+            absl::StrCat("rank ", options.rank, " cannot open a link to ", Printable(worker.name()),
+                         " on ", Printable(worker.data_address()), ": ", link.status().message()));
       }
       if (request.lane == range.first()) ++workers[(*link)->transport()];
       wiring.all_lend = wiring.all_lend && (*link)->lends();

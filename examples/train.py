@@ -113,7 +113,8 @@ def main() -> None:
     summaries = [run.summary() for run in runs]
     if rank == 0:
         size = sum(p.numel() for p in model.parameters())
-        print(f"\n{size / 1e6:.1f} M parameters, {dist.get_world_size()} ranks, {len(text):,} bytes of text\n")
+        ranks = dist.get_world_size()
+        print(f"\n{size / 1e6:.1f} M parameters, {ranks} ranks, {len(text):,} bytes of text\n")
         print(f"{'':20}{'final loss':>12}{'update, ms':>12}{'whole step, ms':>16}")
         for run, (loss, update, step) in zip(runs, summaries, strict=True):
             print(f"{run.name:20}{loss:12.4f}{update:12.1f}{step:16.1f}")

@@ -28,7 +28,8 @@ struct SessionOptions {
 };
 
 // A trainer's Client, with all that it needs in this process. With an address that is only its
-// Streams. Without one, every rank also hosts a worker on those Streams, and rank 0 the coordinator.
+// Streams. Without one, every rank also hosts a worker on those Streams, and rank 0 the
+// coordinator.
 class Session {
  public:
   // Every rank must call this. If one fails, all do, with its error.

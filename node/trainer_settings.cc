@@ -48,13 +48,14 @@ absl::StatusOr<TrainerSettings> TrainerSettings::FromEnvironment() {
   GW_TRY(Read("GRADWELD_TIMEOUT", [&](const std::string& value) {
     std::string text = absl::StrReplaceAll(absl::AsciiStrToLower(value), {{" ", ""}, {"min", "m"}});
     if (absl::ascii_isdigit(text.back())) text += 's';
-    return Expect(absl::ParseDuration(text, &settings.timeout) && settings.timeout > absl::Duration(),
-                  value, "a time such as 90s, 30m or 2h");
+    return Expect(
+        absl::ParseDuration(text, &settings.timeout) && settings.timeout > absl::Duration(), value,
+        "a time such as 90s, 30m or 2h");
   }));
   GW_TRY(Read("GRADWELD_THREADS", [&](const std::string& value) {
     int& threads = settings.threads.emplace();
-    return Expect(absl::SimpleAtoi(value, &threads) && threads >= 1 && threads <= kMaxThreads, value,
-                  absl::StrCat("a number from 1 to ", kMaxThreads));
+    return Expect(absl::SimpleAtoi(value, &threads) && threads >= 1 && threads <= kMaxThreads,
+                  value, absl::StrCat("a number from 1 to ", kMaxThreads));
   }));
   GW_TRY(Read("GRADWELD_TOKEN", [&](const std::string& /*value*/) {
     settings.has_token = true;

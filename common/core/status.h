@@ -9,10 +9,10 @@
 #define GW_INTERNAL_PASTE2(a, b) a##b
 #define GW_INTERNAL_PASTE(a, b) GW_INTERNAL_PASTE2(a, b)
 
-#define GW_INTERNAL_TRY(leave, ...)           \
-  do {                                        \
-    absl::Status gw_status = (__VA_ARGS__);   \
-    if (!gw_status.ok()) leave gw_status;     \
+#define GW_INTERNAL_TRY(leave, ...)         \
+  do {                                      \
+    absl::Status gw_status = (__VA_ARGS__); \
+    if (!gw_status.ok()) leave gw_status;   \
   } while (false)
 
 // Leaves the function, or the coroutine, with the expression's status unless that is OK.

@@ -56,7 +56,8 @@ std::optional<int64_t> Either(std::optional<int64_t> version2, std::optional<int
 
 int CpuAllowance::Cores() const {
   const auto processors = static_cast<double>(affinity.size());
-  return std::max(1, static_cast<int>(std::floor(std::min(processors, quota.value_or(processors)))));
+  return std::max(1,
+                  static_cast<int>(std::floor(std::min(processors, quota.value_or(processors)))));
 }
 
 CpuAllowance HostCpus(const fs::path& root) {
@@ -67,7 +68,8 @@ CpuAllowance HostCpus(const fs::path& root) {
     if (CPU_ISSET_S(cpu, sizeof sets, sets.data())) cpus.affinity.push_back(cpu);
   }
   for (const fs::path& group : ControlGroups(root, "cpu")) {
-    const auto quota = Either(ReadNumber(group / "cpu.max"), ReadNumber(group / "cpu.cfs_quota_us"));
+    const auto quota =
+        Either(ReadNumber(group / "cpu.max"), ReadNumber(group / "cpu.cfs_quota_us"));
     const auto period =
         Either(ReadNumber(group / "cpu.max", "", 1), ReadNumber(group / "cpu.cfs_period_us"));
     if (!quota || !period || *quota <= 0 || *period <= 0) continue;
@@ -87,7 +89,8 @@ MemoryInfo HostMemory(const fs::path& root) {
     if (!limit) continue;
     // The page cache gives way, so only anonymous memory counts as used.
     const fs::path stat = group / "memory.stat";
-    const int64_t used = Either(ReadNumber(stat, "anon"), ReadNumber(stat, "total_rss")).value_or(0);
+    const int64_t used =
+        Either(ReadNumber(stat, "anon"), ReadNumber(stat, "total_rss")).value_or(0);
     memory.total = std::min(memory.total, *limit);
     memory.free = std::clamp<int64_t>(*limit - used, 0, memory.free);
   }

@@ -12,7 +12,7 @@
 namespace gradweld {
 
 struct CpuAllowance {
-  std::vector<int> affinity;   // The processors that it may run on, in order.
+  std::vector<int> affinity;    // The processors that it may run on, in order.
   std::optional<double> quota;  // Its control group's limit, in processors.
 
   // How many threads it can keep busy.

@@ -193,7 +193,8 @@ class GrpcServer final : public RpcServer {
     guards.push_back(std::make_unique<ReflectionGuard>(AuthorizationOf(options.token)));
     builder.experimental().SetInterceptorCreators(std::move(guards));
     server->server_ = builder.BuildAndStart();
-    if (!server->server_) return absl::FailedPreconditionError("cannot listen on " + server->target_);
+    if (!server->server_)
+      return absl::FailedPreconditionError("cannot listen on " + server->target_);
     if (options.address) {
       server->target_ = Address{options.address->host, static_cast<uint16_t>(port)}.ToString();
     }

@@ -111,8 +111,8 @@ absl::StatusOr<std::string> HostOfInterface(const std::string& name) {
     if (name == entry->ifa_name) return asio::ip::address_v4(ntohl(address.s_addr)).to_string();
     absl::StrAppend(&others, " ", entry->ifa_name);
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "no network interface '", Printable(name), "' has an IPv4 address. These do:", others));
+  return absl::InvalidArgumentError(absl::StrCat("no network interface '", Printable(name),
+                                                 "' has an IPv4 address. These do:", others));
 }
 
 }  // namespace gradweld

@@ -24,7 +24,8 @@ struct Socket::State {
       std::make_shared<std::array<std::atomic<bool>, 2>>();
 };
 
-Socket::Socket(Stream& stream, Descriptor connected) : state_(std::make_unique<State>(stream.io())) {
+Socket::Socket(Stream& stream, Descriptor connected)
+    : state_(std::make_unique<State>(stream.io())) {
   boost::system::error_code error;  // A socket that could not be adopted fails its first Move.
   state_->socket.assign({AF_UNSPEC, 0}, connected.get(), error);
   if (!error) connected.Release();

@@ -32,8 +32,9 @@ Job::Job(JobId id, std::string key, const v1::Join& first, ClusterState& cluster
 
 absl::Status Job::CheckVacancy(const v1::Join& join) const {
   if (!ranks_.contains(join.rank()) && std::ssize(ranks_) < world_size_) return absl::OkStatus();
-  return absl::AlreadyExistsError(absl::StrCat("the job '", Printable(name_), "' has no room for rank ",
-                                               join.rank(), ". Is the name in use by another run?"));
+  return absl::AlreadyExistsError(absl::StrCat("the job '", Printable(name_),
+                                               "' has no room for rank ", join.rank(),
+                                               ". Is the name in use by another run?"));
 }
 
 absl::Status Job::Add(PeerId peer, const v1::Join& join, absl::Time now) {
@@ -144,8 +145,8 @@ absl::Status Job::WatchForLaggards(absl::Time now) {
       "waited ", Format(waited), " for ", FormatRanks(laggards), " to ",
       routes_ ? "reach its " + Printable(foremost->second.progress.operation()) : "join the job");
   if (waited >= timeout_) {
-    return absl::DeadlineExceededError(absl::StrCat(
-        "rank ", foremost->first, " ", wait, ". Set GRADWELD_TIMEOUT to allow longer."));
+    return absl::DeadlineExceededError(absl::StrCat("rank ", foremost->first, " ", wait,
+                                                    ". Set GRADWELD_TIMEOUT to allow longer."));
   }
   cluster_.outbox.To(foremost->second.peer)
       .set_warning(absl::StrCat("rank ", foremost->first, " has ", wait));

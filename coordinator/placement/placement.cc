@@ -118,7 +118,8 @@ absl::StatusOr<Placement> Place(const RouteSpec& spec, const std::vector<FusionG
   }
   for (size_t w = 0; w < workers.size(); ++w) {
     if (placement.state_bytes[w] > workers[w].free_bytes) {
-      return TooLarge(placement.state_bytes[w], workers[w].free_bytes, " on one worker, which has ");
+      return TooLarge(placement.state_bytes[w], workers[w].free_bytes,
+                      " on one worker, which has ");
     }
   }
   return placement;

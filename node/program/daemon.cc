@@ -18,7 +18,7 @@ sigset_t AwaitedSignals() {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&signals, number);
-  struct sigaction hangup {};
+  struct sigaction hangup{};
   sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // nohup ignores it.
   return signals;
@@ -73,8 +73,8 @@ absl::StatusOr<std::unique_ptr<Coordinator>> StartCoordinator(const Token& token
   GW_ASSIGN(options.rpc.address, ListenAddress(flags));
   GW_ASSIGN(options.metrics, ParseFlag("--metrics-listen", flags.metrics_listen));
   GW_ASSIGN(auto coordinator, Coordinator::Create(options));
-  Announce(absl::StrCat("coordinator listening on ", coordinator->target(),
-                        ", metrics on http://", coordinator->metrics_address(), "/metrics"));
+  Announce(absl::StrCat("coordinator listening on ", coordinator->target(), ", metrics on http://",
+                        coordinator->metrics_address(), "/metrics"));
   return coordinator;
 }
 

@@ -47,9 +47,13 @@ void AddResources(CLI::App& app, ResourceFlags& flags) {
       ->check(CLI::Range(1, 1024).description(""));
 }
 
-CLI::App& AddCommand(CLI::App& app, const char* name, const char* help, const std::string& example) {
-  return *app.add_subcommand(name, help)->footer(
-      "Every command also takes --config, --token-file and --log-level.\n\nExample:\n  " + example);
+CLI::App& AddCommand(CLI::App& app, const char* name, const char* help,
+                     const std::string& example) {
+  return *app.add_subcommand(name, help)
+              ->footer(
+                  "Every command also takes --config, --token-file and --log-level.\n\nExample:\n "
+                  " " +
+                  example);
 }
 
 int Main(int argc, char** argv) {

@@ -24,11 +24,13 @@ void PrintTable(const std::vector<Row>& rows, const char* if_empty) {
   }
   std::vector<int> widths(rows[0].size());
   for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
+    for (size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
   }
   for (const Row& row : rows) {
     std::string line;
-    for (size_t i = 0; i < row.size(); ++i) absl::StrAppendFormat(&line, "%-*s  ", widths[i], row[i]);
+    for (size_t i = 0; i < row.size(); ++i)
+      absl::StrAppendFormat(&line, "%-*s  ", widths[i], row[i]);
     std::cout << Printable(std::string(absl::StripTrailingAsciiWhitespace(line))) << '\n';
   }
 }
@@ -43,11 +45,13 @@ void Print(const std::string& address, const v1::ClusterStatus& status) {
     const DeviceId device{static_cast<DeviceId::Kind>(info.device_kind()), info.device_index()};
     workers.push_back({absl::StrCat(worker.id()), info.address(), info.host(),
                        absl::StrCat(info.pid()), device.ToString(), absl::StrCat(info.streams()),
-                       absl::StrCat(worker.stats().jobs()), FormatBytes(worker.stats().state_bytes()),
-                       FormatBytes(info.memory_bytes()), info.metrics_address()});
+                       absl::StrCat(worker.stats().jobs()),
+                       FormatBytes(worker.stats().state_bytes()), FormatBytes(info.memory_bytes()),
+                       info.metrics_address()});
   }
   PrintTable(workers, "no workers");
-  std::vector<Row> jobs = {{"JOB", "NAME", "STATUS", "RANKS", "WORKERS", "PARAMETERS", "STATE", "STEPS"}};
+  std::vector<Row> jobs = {
+      {"JOB", "NAME", "STATUS", "RANKS", "WORKERS", "PARAMETERS", "STATE", "STEPS"}};
   for (const v1::JobStatus& job : status.jobs()) {
     jobs.push_back({absl::StrCat(job.id()), job.name(), job.state(),
                     absl::StrCat(job.ranks(), "/", job.world_size()), absl::StrCat(job.workers()),
@@ -62,7 +66,8 @@ absl::StatusOr<v1::ClusterStatus> Fetch(const CommonFlags& common, const Address
   CoordinatorTarget target{.address = address.ToString(), .patience = absl::ZeroDuration()};
   absl::StatusOr<Token> token = FindToken(common.token_file, IfMissing::kFail);
   // A coordinator that is still starting has not made its token yet.
-  if (absl::IsUnauthenticated(token.status())) return absl::UnavailableError(token.status().message());
+  if (absl::IsUnauthenticated(token.status()))
+    return absl::UnavailableError(token.status().message());
   GW_ASSIGN(target.token, std::move(token));
   GW_ASSIGN(v1::ClusterStatus status, FetchStatus(target));
   if (status.workers_size() >= workers) return status;

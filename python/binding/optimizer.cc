@@ -8,7 +8,6 @@
 #include <type_traits>
 #include <unordered_map>
 
-
 #include "absl/strings/str_cat.h"
 #include "python/binding/session.h"
 #include "python/binding/tensor_view.h"
@@ -23,7 +22,8 @@ GroupOptions OptionsOf(const nb::dict& group) {
     nb::object value = group.get(name.starts_with("beta") ? "betas" : name.data(), nb::none());
     if (value.is_none()) return;
     if (name.starts_with("beta")) value = value[nb::int_(name.back() - '1')];
-    options.*member = static_cast<T>(std::conditional_t<std::is_same_v<T, bool>, nb::bool_, nb::float_>(value));
+    options.*member =
+        static_cast<T>(std::conditional_t<std::is_same_v<T, bool>, nb::bool_, nb::float_>(value));
   });
   return options;
 }
@@ -65,7 +65,8 @@ class ParameterTable {
                        moments[i]});
     }
     const std::shared_ptr<Client> client = session_.client();
-    route_ = Unwrap(WithoutGil([&] { return client->SealParameters(rule_, clips, std::move(specs)); }));
+    route_ =
+        Unwrap(WithoutGil([&] { return client->SealParameters(rule_, clips, std::move(specs)); }));
     clips_ = clips;
     for (const nb::handle parameter : parameters) {
       index_[parameter.ptr()] = static_cast<int>(parameters_.size());
@@ -91,13 +92,15 @@ class ParameterTable {
   }
 
   std::tuple<float, float, bool> ReadReport() const {
-    const StepReport report = Run([&](Client& client) { return client.ReadReport(route_); }).report();
+    const StepReport report =
+        Run([&](Client& client) { return client.ReadReport(route_); }).report();
     return {report.grad_norm, report.clip_factor, report.skipped != 0};
   }
 
   // `planes` has, for each parameter, a contiguous float32 CPU tensor or None for each plane.
   std::vector<int64_t> ReadState(const nb::list& planes) const {
-    return Run([&](Client& client) { return client.ReadState(route_, ViewOf(planes, {})); }).steps();
+    return Run([&](Client& client) { return client.ReadState(route_, ViewOf(planes, {})); })
+        .steps();
   }
 
   void LoadState(const nb::list& planes, const std::vector<int64_t>& steps) const {
@@ -177,7 +180,9 @@ class ParameterTable {
     }
   }
 
-  static nb::object Packed(nb::handle tensor) { return tensor.attr("detach")().attr("contiguous")(); }
+  static nb::object Packed(nb::handle tensor) {
+    return tensor.attr("detach")().attr("contiguous")();
+  }
 
   // Autograd cannot see writes through an address, so it is told of them.
   void Publish(const std::vector<uint8_t>& active, const Reading& reading) const {

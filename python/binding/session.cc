@@ -98,13 +98,14 @@ bool AwaitInterruptibly(const Handle& handle, absl::Duration timeout) {
 
 void DefineSession(nb::module_& module) {
   nb::class_<TrainerSettings>(module, "Settings")
-      .def("__init__",
-           [](TrainerSettings* self, const std::optional<std::string>& address) {
-             TrainerSettings settings = Unwrap(TrainerSettings::FromEnvironment());
-             if (address) settings.address = Unwrap(Address::Parse(*address)).ToString();
-             new (self) TrainerSettings(std::move(settings));
-           },
-           nb::arg("address").none())
+      .def(
+          "__init__",
+          [](TrainerSettings* self, const std::optional<std::string>& address) {
+            TrainerSettings settings = Unwrap(TrainerSettings::FromEnvironment());
+            if (address) settings.address = Unwrap(Address::Parse(*address)).ToString();
+            new (self) TrainerSettings(std::move(settings));
+          },
+          nb::arg("address").none())
       .def_prop_ro("timeout",
                    [](const TrainerSettings& self) { return absl::ToDoubleSeconds(self.timeout); });
 
@@ -134,8 +135,9 @@ void DefineSession(nb::module_& module) {
            })
       .def("close", &SharedSession::Close);
 
-  module.def("await_closed", [](double seconds) { Session::AwaitClosed(absl::Seconds(seconds)); },
-             nb::call_guard<nb::gil_scoped_release>());
+  module.def(
+      "await_closed", [](double seconds) { Session::AwaitClosed(absl::Seconds(seconds)); },
+      nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace gradweld::python

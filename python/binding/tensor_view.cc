@@ -21,7 +21,8 @@ struct Torch {
   Torch() {
     const nb::module_ torch = nb::module_::import_("torch");
     to_capsule = nb::object(torch.attr("utils").attr("dlpack").attr("to_dlpack")).release();
-    const nb::object table = nb::getattr(torch.attr("Tensor"), "__dlpack_c_exchange_api__", nb::none());
+    const nb::object table =
+        nb::getattr(torch.attr("Tensor"), "__dlpack_c_exchange_api__", nb::none());
     if (PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api") == 0) return;
     const auto* api = static_cast<const ExchangeApi*>(nb::borrow<nb::capsule>(table).data());
     if (api->major == 1) describe = api->describe;
@@ -42,8 +43,9 @@ TensorView::TensorView(nb::handle tensor) {
     throw nb::python_error();
   }
   if (tensor_.data == nullptr && std::ranges::count(shape(), 0) == 0) {
-    throw nb::type_error("gradweld needs tensors that hold their own data, which a DTensor or a "
-                         "fake tensor does not");
+    throw nb::type_error(
+        "gradweld needs tensors that hold their own data, which a DTensor or a "
+        "fake tensor does not");
   }
 }
 

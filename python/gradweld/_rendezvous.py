@@ -7,6 +7,8 @@ import time
 import warnings
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+from torch.distributed.rendezvous import rendezvous
 
 from gradweld.errors import DeadlineError
 
@@ -19,14 +21,17 @@ _rounds: collections.Counter[str] = collections.Counter()
 
 
 @functools.cache
-def _from_launcher() -> tuple[dist.Store, int, int]:
-    return next(dist.rendezvous("env://"))
+def _from_launcher() -> tuple[Store, int, int]:
+    found: tuple[Store, int, int] = next(rendezvous("env://"))
+    return found
 
 
 class Rendezvous:
     def __init__(self, ranks: Ranks, timeout: float) -> None:
         if not isinstance(ranks, bool | dist.ProcessGroup):
-            raise TypeError(f"expected a bool or a process group with this rank in it, not {ranks!r}")
+            raise TypeError(
+                f"expected a bool or a process group with this rank in it, not {ranks!r}"
+            )
         self.rank, self._members = 0, [0]
         self._timeout = timeout
         if ranks is not False and dist.is_initialized():
@@ -42,7 +47,8 @@ class Rendezvous:
     def gather(self, value: str) -> list[str]:
         """Returns every rank's value. All must call it, equally often."""
         # torchrun's store outlives the ranks that it restarts.
-        scope = f"gradweld/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{hash(tuple(self._members))}"
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        scope = f"gradweld/{attempt}/{hash(tuple(self._members))}"
         _rounds[scope] += 1
         keys = [f"{scope}/{_rounds[scope]}/{rank}" for rank in range(self.world_size)]
         self._store.set(keys[self.rank], value)
@@ -55,8 +61,8 @@ class Rendezvous:
         while not self._store.check(keys):
             waited = time.monotonic() - start
             if waited >= min(warn_at, self._timeout):
-                missing = [f"rank {r}" for r, key in enumerate(keys) if not self._store.check([key])]
-                text = f"rank {self.rank} waited {waited:.0f}s for {', '.join(missing)} to join the job"
+                missing = (f"rank {r}" for r, k in enumerate(keys) if not self._store.check([k]))
+                text = f"rank {self.rank} waited {waited:.0f}s for {', '.join(missing)} to join"
                 if waited >= self._timeout:
                     raise DeadlineError(f"{text}. Set GRADWELD_TIMEOUT to allow longer.")
                 warnings.warn(text, stacklevel=1)

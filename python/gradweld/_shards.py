@@ -1,5 +1,6 @@
 """An optimizer's state on the workers, and its translation to and from torch's layout."""
 
+import collections
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,9 @@ from gradweld import _native
 from gradweld._rendezvous import Ranks
 from gradweld.client import FLOATING_TYPES, Client
 
-State = dict[Tensor, dict[str, Any]]
+State = collections.defaultdict[Tensor, dict[str, Any]]
 
-MASTER_KEY = "master"
+_MASTER_KEY = "master"
 _MOMENT_KEYS = {"adam": ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), "sgd": ("momentum_buffer",)}
 _MAX_MOMENTS = 3
 
@@ -43,7 +44,9 @@ class Shards:
             moments = self.table.moments_for(group)
             for p in group["params"]:
                 if p.requires_grad or p.grad is not None or p in self._entries or state.get(p):
-                    held = sum(state.get(p, {}).get(k) is not None for k in _MOMENT_KEYS[self._rule])
+                    held = sum(
+                        state.get(p, {}).get(k) is not None for k in _MOMENT_KEYS[self._rule]
+                    )
                     entries[p] = _Entry(p.shape, p.dtype, max(moments, held))
         return entries
 
@@ -51,7 +54,11 @@ class Shards:
         """False if parameters were moved or cast, or need more state than they were given."""
         for p, entry in wanted.items():
             held = self._entries.get(p, entry)
-            if p.device != self.client.device or held[:2] != entry[:2] or held.moments < entry.moments:
+            if (
+                p.device != self.client.device
+                or held[:2] != entry[:2]
+                or held.moments < entry.moments
+            ):
                 return False
         return not (clips and self._clips is False)
 
@@ -69,16 +76,15 @@ class Shards:
     @torch.inference_mode(False)
     def read(self) -> State:
         """A copy of the state in host memory. This rank needs no other for it."""
-        planes = [
-            [key and torch.empty(e.shape, dtype=torch.float32, device="cpu") for key in self._keys(e)]
+        copies = [
+            {key: torch.empty(e.shape, dtype=torch.float32, device="cpu") for key in self._keys(e)}
             for e in self._entries.values()
         ]
-        steps = self.table.read_state(planes)
-        state: State = {}
-        for (p, entry), tensors, step in zip(self._entries.items(), planes, steps, strict=True):
-            values = {k: t for k, t in zip(self._keys(entry), tensors, strict=True) if k}
+        steps = self.table.read_state(list(map(self._in_plane_order, copies)))
+        state: State = collections.defaultdict(dict)
+        for p, values, step in zip(self._entries, copies, steps, strict=True):
             if step == 0:  # SGD without momentum counts no steps, but may have a master copy.
-                values = {k: t for k, t in values.items() if k == MASTER_KEY and t.any()}
+                values = {k: t for k, t in values.items() if k == _MASTER_KEY and t.any()}
             elif self._rule == "adam":
                 values = {"step": torch.tensor(step, dtype=torch.float32, device="cpu"), **values}
             if values:
@@ -90,15 +96,19 @@ class Shards:
         planes, steps = [], []
         for p, entry in self._entries.items():
             values = state.get(p, {})
-            planes.append([key and _plane(values, key, entry.shape) for key in self._keys(entry)])
+            tensors = {key: _plane(values, key, entry.shape) for key in self._keys(entry)}
+            planes.append(self._in_plane_order(tensors))
             seeded = values.get("momentum_buffer") is not None
             steps.append(int(values.get("step", 0)) if self._rule == "adam" else int(seeded))
         self.table.load_state(planes, steps)
 
-    def _keys(self, entry: _Entry) -> list[str | None]:
-        moments = _MOMENT_KEYS[self._rule][: entry.moments]
-        master = None if entry.dtype == torch.float32 else MASTER_KEY
-        return [*moments, *[None] * (_MAX_MOMENTS - entry.moments), master]
+    def _keys(self, entry: _Entry) -> list[str]:
+        master = [] if entry.dtype == torch.float32 else [_MASTER_KEY]
+        return [*_MOMENT_KEYS[self._rule][: entry.moments], *master]
+
+    def _in_plane_order(self, tensors: dict[str, Tensor]) -> list[Tensor | None]:
+        moments = [tensors.get(key) for key in _MOMENT_KEYS[self._rule]]
+        return [*moments, *[None] * (_MAX_MOMENTS - len(moments)), tensors.get(_MASTER_KEY)]
 
 
 def device_of(parameters: list[Tensor]) -> torch.device:

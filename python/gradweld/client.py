@@ -57,7 +57,12 @@ class Client:
         self.rank = rendezvous.rank
         self.world_size = rendezvous.world_size
         self.session = _native.Session(
-            settings, self.rank, self.world_size, str(self.device), rendezvous.gather, rendezvous.host
+            settings,
+            self.rank,
+            self.world_size,
+            str(self.device),
+            rendezvous.gather,
+            rendezvous.host,
         )
         # Keeps tensors alive while workers may write to them, even if their Handle is dropped.
         self._unfinished: collections.deque[Handle] = collections.deque()
@@ -73,8 +78,12 @@ class Client:
             raise ValueError(f"op must be 'sum' or 'avg', not {op!r}")
         for tensor in _as_list(tensors):
             if tensor.dtype not in FLOATING_TYPES:
-                raise TypeError(f"all_reduce takes float32, bfloat16 or float16, not {tensor.dtype}")
-        return self._start(tensors, lambda t: self.session.all_reduce(t, op == "avg", self.stream()))
+                raise TypeError(
+                    f"all_reduce takes float32, bfloat16 or float16, not {tensor.dtype}"
+                )
+        return self._start(
+            tensors, lambda t: self.session.all_reduce(t, op == "avg", self.stream())
+        )
 
     def broadcast(self, tensors: _Tensors, root: int = 0) -> Handle:
         """Replaces each tensor by rank `root`'s. A list is one operation."""

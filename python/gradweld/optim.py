@@ -1,8 +1,7 @@
-"""torch.optim's AdamW, Adam and SGD, with their state and their arithmetic on gradweld's workers."""
+"""torch.optim's AdamW, Adam and SGD, with their state and arithmetic on gradweld's workers."""
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradweld._rendezvous import Ranks
-from gradweld._shards import MASTER_KEY, Shards, State, device_of
+from gradweld._shards import Shards, State, device_of
 from gradweld.errors import InvalidArgumentError
 
 __all__ = ["SGD", "Adam", "AdamW", "StepReport"]
@@ -60,7 +59,7 @@ class _Sharded(torch.optim.Optimizer):
         self.max_grad_norm = max_grad_norm
         self._data_parallel = data_parallel
         super().__init__(*args, **kwargs)
-        parameters = [p for group in self.param_groups for p in group["params"]]
+        parameters = _parameters_in(self.param_groups)
         # The model may yet be moved, so the device is only a first guess.
         gpus = (p.device for p in parameters if p.is_cuda and p.requires_grad)
         self._shards = Shards(self._rule, next(gpus, torch.device("cpu")), data_parallel)
@@ -117,10 +116,10 @@ class _Sharded(torch.optim.Optimizer):
         return self._report
 
     @property
-    def state(self) -> State:  # type: ignore[override]
+    def state(self) -> State:
         """A float32 copy on the CPU, fetched at most once a step. The next step honours edits."""
         if not self._in_dict:
-            self.__dict__["state"] = collections.defaultdict(dict, self._connected().read())
+            self.__dict__["state"] = self._connected().read()
             self._in_dict = True
             self._as_read = _Fingerprint(self.__dict__["state"])
         state: State = self.__dict__["state"]
@@ -141,15 +140,26 @@ class _Sharded(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """With `data_parallel`, every rank must load the same."""
-        super().load_state_dict(state_dict)
-        # torch has cast the state to each parameter's dtype, which is too coarse for 16 bits.
-        keys = itertools.chain.from_iterable(g["params"] for g in state_dict["param_groups"])
-        parameters = itertools.chain.from_iterable(g["params"] for g in self.param_groups)
-        for key, p in zip(keys, parameters, strict=False):
-            if p.dtype != torch.float32 and key in state_dict["state"]:
-                self.state[p].update(state_dict["state"][key])
-            elif p in self.state:
-                self.state[p].pop(MASTER_KEY, None)
+        # torch would cast the state to each parameter's dtype and device, so it goes around torch,
+        # inside any hooks of the user's.
+        loaded: dict[str, Any] = {}
+
+        def set_aside(_: torch.optim.Optimizer, whole: dict[str, Any]) -> dict[str, Any]:
+            loaded.update(whole)
+            return whole | {"state": {}}
+
+        def put_back(_: torch.optim.Optimizer) -> None:
+            keys, parameters = map(_parameters_in, (loaded["param_groups"], self.param_groups))
+            for key, p in zip(keys, parameters, strict=True):
+                for name, value in loaded["state"].get(key, {}).items():
+                    is_tensor = isinstance(value, Tensor)
+                    self.state[p][name] = value.to("cpu", copy=True) if is_tensor else value
+
+        with (
+            self.register_load_state_dict_pre_hook(set_aside),
+            self.register_load_state_dict_post_hook(put_back, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def cluster_status(self) -> Any:
         """The workers and jobs, as `gradweld status --json` gives them."""
@@ -188,7 +198,9 @@ class _Sharded(torch.optim.Optimizer):
             raise RuntimeError("gradweld's step() cannot be captured in a CUDA graph")
         scale, found_inf = (self._scalar(name, device) for name in ("grad_scale", "found_inf"))
         limit = self._max_grad_norm
-        if not shards.table.step(self.param_groups, limit, scale, found_inf, shards.client.stream()):
+        if not shards.table.step(
+            self.param_groups, limit, scale, found_inf, shards.client.stream()
+        ):
             return False
         self._unread_report = shards, limit is not None
         return True
@@ -219,7 +231,11 @@ class _Sharded(torch.optim.Optimizer):
 
     def _forget_dict(self) -> None:
         self.__dict__["state"] = collections.defaultdict(dict)
-        self._in_dict, self._as_read = False, _Fingerprint({})
+        self._in_dict, self._as_read = False, _Fingerprint(self.__dict__["state"])
+
+
+def _parameters_in(groups: list[dict[str, Any]]) -> list[Any]:
+    return [p for group in groups for p in group["params"]]
 
 
 class _Fingerprint:

@@ -34,7 +34,8 @@ Task Stall(unsigned seed) {
 
 class TestCluster {
  public:
-  explicit TestCluster(const Layout& layout) : layout_(layout), streams_(layout.workers + layout.ranks) {
+  explicit TestCluster(const Layout& layout)
+      : layout_(layout), streams_(layout.workers + layout.ranks) {
     unsigned seed = 0;
     for (Streams& streams : streams_) {
       streams = MakeStreams(layout.streams);
@@ -124,7 +125,8 @@ std::vector<Floats> Train(Client& client, bool clips, int steps = 4) {
   std::minstd_rand random(1 + client.options().rank);
   Floats norms;
   for (int step = 0; step < steps; ++step) {
-    StepRequest request{.groups = {{.lr = 0.01, .weight_decay = 0.1, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-8}}};
+    StepRequest request{
+        .groups = {{.lr = 0.01, .weight_decay = 0.1, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-8}}};
     if (clips) request.max_grad_norm = 1;
     std::vector<Floats> gradients;
     for (Floats& weight : weights) {
@@ -154,7 +156,12 @@ TEST_P(RanksTest, BitsDoNotDependOnWorkersThreadsTransportOrTiming) {
              {.ranks = ranks, .workers = 1, .streams = 3, .lend = true},
              {.ranks = ranks, .workers = 2, .streams = 2, .tcp = true},
              {.ranks = ranks, .workers = 3, .streams = 1, .delays = true},
-             {.ranks = ranks, .workers = 3, .streams = 2, .tcp = true, .lend = true, .delays = true},
+             {.ranks = ranks,
+              .workers = 3,
+              .streams = 2,
+              .tcp = true,
+              .lend = true,
+              .delays = true},
          }) {
       for (const std::vector<Floats>& result : TestCluster(layout).Run(train)) {
         EXPECT_TRUE(result == expected) << "clips " << clips << ", workers " << layout.workers;
@@ -171,33 +178,37 @@ TEST_P(RanksTest, CollectivesGiveClosedFormAnswersAtEveryLength) {
     return values;
   };
   for (const bool tcp : {false, true}) {
-    TestCluster({.ranks = ranks, .workers = 2, .streams = 2, .tcp = tcp, .lend = true}).Run([&](Client& client) {
-      const int rank = client.options().rank;
-      for (const int64_t count : {0, 1, 33, 4096, 4097, 400000}) {
-        std::vector<Floats> data(3, ramp(count, 1, 2 * rank));
-        const std::vector<Handle> handles = {Must(client.AllReduce({TensorOf(data[0])}, false)),
-                                             Must(client.AllReduce({TensorOf(data[1])}, true)),
-                                             Must(client.Broadcast({TensorOf(data[2])}, ranks - 1))};
-        for (const Handle& handle : handles) Must(handle.Wait());
-        EXPECT_TRUE(data[0] == ramp(count, ranks, ranks * (ranks - 1))) << count;
-        EXPECT_TRUE(data[1] == ramp(count, 1, ranks - 1)) << count;
-        EXPECT_TRUE(data[2] == ramp(count, 1, 2 * (ranks - 1))) << count;
-      }
-      return true;
-    });
+    TestCluster({.ranks = ranks, .workers = 2, .streams = 2, .tcp = tcp, .lend = true})
+        .Run([&](Client& client) {
+          const int rank = client.options().rank;
+          for (const int64_t count : {0, 1, 33, 4096, 4097, 400000}) {
+            std::vector<Floats> data(3, ramp(count, 1, 2 * rank));
+            const std::vector<Handle> handles = {
+                Must(client.AllReduce({TensorOf(data[0])}, false)),
+                Must(client.AllReduce({TensorOf(data[1])}, true)),
+                Must(client.Broadcast({TensorOf(data[2])}, ranks - 1))};
+            for (const Handle& handle : handles) Must(handle.Wait());
+            EXPECT_TRUE(data[0] == ramp(count, ranks, ranks * (ranks - 1))) << count;
+            EXPECT_TRUE(data[1] == ramp(count, 1, ranks - 1)) << count;
+            EXPECT_TRUE(data[2] == ramp(count, 1, 2 * (ranks - 1))) << count;
+          }
+          return true;
+        });
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Client, RanksTest, testing::Values(1, 2, 3, 4, 7), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Client, RanksTest, testing::Values(1, 2, 3, 4, 7),
+                         testing::PrintToStringParamName());
 
 TEST(Client, AMismatchTouchesNothingAndTheNextOperationWorks) {
   TestCluster({.ranks = 2, .workers = 2}).Run([](Client& client) {
     Floats same(200000, 1);
     Floats other(200001, 1);
     Must(Must(client.AllReduce({TensorOf(same)}, false)).Wait());
-    EXPECT_THAT(Must(client.AllReduce({TensorOf(client.options().rank == 0 ? same : other)}, false)).Wait(),
-                FailsWith(absl::StatusCode::kInvalidArgument,
-                          "float32[200000] on rank 0 but float32[200001] on rank 1"));
+    EXPECT_THAT(
+        Must(client.AllReduce({TensorOf(client.options().rank == 0 ? same : other)}, false)).Wait(),
+        FailsWith(absl::StatusCode::kInvalidArgument,
+                  "float32[200000] on rank 0 but float32[200001] on rank 1"));
     Must(Must(client.AllReduce({TensorOf(same)}, false)).Wait());
     EXPECT_TRUE(same == Floats(200000, 4) && other == Floats(200001, 1));
     return true;
@@ -217,7 +228,12 @@ TEST(Client, ShapesThatNeverRepeatOutliveTheRouteCache) {
 
 TEST(Client, LosingAWorkerInMidStepNamesItOnEveryRank) {
   for (int trial = 0; trial < 6; ++trial) {
-    TestCluster cluster({.ranks = 3, .workers = 3, .streams = 2, .tcp = trial % 2 == 0, .lend = true, .delays = true});
+    TestCluster cluster({.ranks = 3,
+                         .workers = 3,
+                         .streams = 2,
+                         .tcp = trial % 2 == 0,
+                         .lend = true,
+                         .delays = true});
     const auto errors = cluster.Run([&](Client& client) {
       std::jthread killer;
       Floats values(500000);

@@ -82,7 +82,9 @@ class ClusterTest : public testing::Test {
   }
 
   bool Heard(PeerId peer, Kind::KindCase kind) const { return heard_.contains({peer, kind}); }
-  const v1::Command& Last(PeerId peer, Kind::KindCase kind) const { return heard_.at({peer, kind}); }
+  const v1::Command& Last(PeerId peer, Kind::KindCase kind) const {
+    return heard_.at({peer, kind});
+  }
   absl::Status EndOf(PeerId peer) const { return FromProto(Last(peer, Kind::kEnd).end()); }
 
   Cluster cluster_;
@@ -143,8 +145,9 @@ TEST_F(ClusterTest, RanksWithDifferentParametersAreAllShownBothSides) {
   *report.mutable_seal() = ToProto(Parameters({8, 10}));
   Say(b, report);
   for (const PeerId rank : {a, b}) {
-    EXPECT_THAT(EndOf(rank), FailsWith(StatusCode::kInvalidArgument,
-                                       "tensor 1 is float32[9] on rank 0 but float32[10] on rank 1"));
+    EXPECT_THAT(EndOf(rank),
+                FailsWith(StatusCode::kInvalidArgument,
+                          "tensor 1 is float32[9] on rank 0 but float32[10] on rank 1"));
   }
 }
 

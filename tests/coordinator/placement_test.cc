@@ -56,7 +56,8 @@ TEST(Placement, GivesEveryElementOneOwnerInWholeBlocks) {
 }
 
 TEST(Placement, SpreadsOneHugeTensorEvenlyOverLanes) {
-  const Placement placement = Must(PlaceAll(AdamOver({int64_t{5} << 31}), {{2, kPlenty}, {3, kPlenty}}));
+  const Placement placement =
+      Must(PlaceAll(AdamOver({int64_t{5} << 31}), {{2, kPlenty}, {3, kPlenty}}));
   for (const Shard& shard : placement.shards) {
     EXPECT_LE(std::abs(ElementsIn(shard) - (int64_t{1} << 31)), 5 * kBlockElements);
   }
@@ -70,7 +71,8 @@ TEST(Placement, ASmallJobUsesOneLaneOfEachWorker) {
 }
 
 TEST(Placement, AWorkerThatIsShortOfMemoryGetsLess) {
-  const Placement placement = Must(PlaceAll(AdamOver({10 << 20}), {{4, 10 << 20}, {4, 0}, {1, 75 << 20}}));
+  const Placement placement =
+      Must(PlaceAll(AdamOver({10 << 20}), {{4, 10 << 20}, {4, 0}, {1, 75 << 20}}));
   EXPECT_LE(placement.state_bytes[0], 10 << 20);
   EXPECT_EQ(placement.state_bytes[1], 0);
   EXPECT_EQ(placement.state_bytes[0] + placement.state_bytes[2], 80 << 20);

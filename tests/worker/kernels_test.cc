@@ -29,10 +29,12 @@ struct Case {
 std::vector<Case> Cases() {
   std::vector<Case> cases;
   for (int64_t offset = 0; offset < kPaddingElements; ++offset) {
-    for (int64_t count = 1; count <= 2 * kPaddingElements + 1; ++count) cases.push_back({count, offset});
+    for (int64_t count = 1; count <= 2 * kPaddingElements + 1; ++count)
+      cases.push_back({count, offset});
   }
   for (const int64_t offset : {0, 1, 4}) {
-    for (const int64_t count : {1023, 1024, 4095, 4096, 4097, 9000}) cases.push_back({count, offset});
+    for (const int64_t count : {1023, 1024, 4095, 4096, 4097, 9000})
+      cases.push_back({count, offset});
   }
   return cases;
 }
@@ -59,11 +61,13 @@ class Tensors {
       for (int64_t i = 0; i < cases_[t].count; ++i) {
         const double value = next();
         bits[starts_[t] + i] = std::isnan(value) ? ~0U : reference::Encode(type_, value);
-        values.push_back(std::isnan(value) ? value : reference::Decode(type_, bits[starts_[t] + i]));
+        values.push_back(std::isnan(value) ? value
+                                           : reference::Decode(type_, bits[starts_[t] + i]));
       }
     }
     std::vector<std::byte> bytes(buffer_.size());
-    for (int64_t i = 0; i < size_; ++i) std::memcpy(&bytes[i * SizeOf(type_)], &bits[i], SizeOf(type_));
+    for (int64_t i = 0; i < size_; ++i)
+      std::memcpy(&bytes[i * SizeOf(type_)], &bits[i], SizeOf(type_));
     Must(device_.CopyNow(buffer_.data(), bytes.data(), buffer_.size()));
     return values;
   }
@@ -109,7 +113,8 @@ testing::AssertionResult AllNear(const Values& actual, const Values& expected, d
   for (size_t i = 0; i < expected.size(); ++i) {
     if (actual[i] == expected[i] || (std::isnan(actual[i]) && std::isnan(expected[i]))) continue;
     if (!(std::abs(actual[i] - expected[i]) <= tolerance * (1 + std::abs(expected[i])))) {
-      return testing::AssertionFailure() << "element " << i << " is " << actual[i] << ", not " << expected[i];
+      return testing::AssertionFailure()
+             << "element " << i << " is " << actual[i] << ", not " << expected[i];
     }
   }
   return testing::AssertionSuccess();
@@ -191,7 +196,8 @@ TEST_P(KernelsTest, SumMatchesFloat64AtEveryTailAndAlignment) {
   for (const DType type : kTypes) {
     for (const int ranks : {1, 2, 3, 5}) {
       for (const auto output : {SumTable::kTensor, SumTable::kScratch, SumTable::kKept}) {
-        SCOPED_TRACE(testing::Message() << NameOf(type) << " ranks " << ranks << " output " << +output);
+        SCOPED_TRACE(testing::Message()
+                     << NameOf(type) << " ranks " << ranks << " output " << +output);
         CheckSum(type, ranks, output);
       }
     }
@@ -199,7 +205,8 @@ TEST_P(KernelsTest, SumMatchesFloat64AtEveryTailAndAlignment) {
 }
 
 // The gradient has a loss scale of 8 and is clipped to a quarter.
-void KernelsTest::CheckUpdate(Rule rule, const GroupOptions& options, DType type, bool summed, int step) {
+void KernelsTest::CheckUpdate(Rule rule, const GroupOptions& options, DType type, bool summed,
+                              int step) {
   Tensors gradient(*device_, summed ? DType::kFloat32 : type, cases_, !summed);
   Tensors weight(*device_, type, cases_, true);
   std::vector<Tensors> planes;
@@ -212,21 +219,30 @@ void KernelsTest::CheckUpdate(Rule rule, const GroupOptions& options, DType type
   // Every third weight has been edited since the master copy was rounded to it.
   size_t next = 0;
   const Values weights = weight.Fill([&] {
- const size_t i = next++;
- return state[kMasterPlane][i] + (i % 3 == 0 ? 0.5 : 0); });
-  const Values gradients = gradient.Fill([&] { return Uniform(16, 64)() * (random_() % 2 == 0 ? 1 : -1); });
+    const size_t i = next++;
+    return state[kMasterPlane][i] + (i % 3 == 0 ? 0.5 : 0);
+  });
+  const Values gradients =
+      gradient.Fill([&] { return Uniform(16, 64)() * (random_() % 2 == 0 ? 1 : -1); });
 
   Ledger ledger{};
   ledger.squares.Add(64.0F * 64.0F);
   SliceHeader* header = Upload(SliceHeader{.steps = step - 1});
-  Must(kernels_->Decide({.terms = {.rule = rule, .clips = true, .max_grad_norm = 16, .unscale = 0.5,
+  Must(kernels_->Decide({.terms = {.rule = rule,
+                                   .clips = true,
+                                   .max_grad_norm = 16,
+                                   .unscale = 0.5,
                                    .loss_scale_on_device = Upload(4.0F)},
                          .groups = {{}, options},
                          .rows = {{header, 1}},
                          .ledger = Upload(ledger)}));
   std::vector<UpdateRow> rows;
   for (size_t t = 0; t < cases_.size(); ++t) {
-    UpdateRow& row = rows.emplace_back(UpdateRow{header, gradient[t], weight[t], {}, cases_[t].count,
+    UpdateRow& row = rows.emplace_back(UpdateRow{header,
+                                                 gradient[t],
+                                                 weight[t],
+                                                 {},
+                                                 cases_[t].count,
                                                  {VariantOf(rule, options), type, summed}});
     for (int p = 0; p < kPlanes; ++p) row.planes[p] = static_cast<float*>(planes[p][t]);
   }
@@ -235,7 +251,8 @@ void KernelsTest::CheckUpdate(Rule rule, const GroupOptions& options, DType type
   const bool has_master = type != DType::kFloat32;
   for (size_t i = 0; i < weights.size(); ++i) {
     double& master = state[kMasterPlane][i];
-    const double start = has_master && reference::Round(type, master) == weights[i] ? master : weights[i];
+    const double start =
+        has_master && reference::Round(type, master) == weights[i] ? master : weights[i];
     const reference::Element e = reference::Step(rule, options, step, gradients[i] / 8 / 4,
                                                  {start, {state[0][i], state[1][i], state[2][i]}});
     master = e.weight;
@@ -250,8 +267,21 @@ void KernelsTest::CheckUpdate(Rule rule, const GroupOptions& options, DType type
 
 TEST_P(KernelsTest, EveryRuleMatchesFloat64AtEveryTailAndAlignment) {
   const std::vector<std::pair<Rule, GroupOptions>> rules = {
-      {Rule::kAdam, {.lr = 0.1, .weight_decay = 0.2, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8, .decoupled_weight_decay = true}},
-      {Rule::kAdam, {.lr = 0.1, .weight_decay = 0.2, .beta1 = 0.3, .beta2 = 0.5, .eps = 1e-2, .amsgrad = true, .maximize = true}},
+      {Rule::kAdam,
+       {.lr = 0.1,
+        .weight_decay = 0.2,
+        .beta1 = 0.9,
+        .beta2 = 0.999,
+        .eps = 1e-8,
+        .decoupled_weight_decay = true}},
+      {Rule::kAdam,
+       {.lr = 0.1,
+        .weight_decay = 0.2,
+        .beta1 = 0.3,
+        .beta2 = 0.5,
+        .eps = 1e-2,
+        .amsgrad = true,
+        .maximize = true}},
       {Rule::kSgd, {.lr = 0.1, .weight_decay = 0.2, .maximize = true}},
       {Rule::kSgd, {.lr = 0.1, .momentum = 0.9, .dampening = 0.3}},
       {Rule::kSgd, {.lr = 0.1, .weight_decay = 0.2, .momentum = 0.8, .nesterov = true}},
@@ -260,7 +290,8 @@ TEST_P(KernelsTest, EveryRuleMatchesFloat64AtEveryTailAndAlignment) {
     for (const DType type : kTypes) {
       for (const bool summed : {false, true}) {
         for (const int step : {1, 6}) {
-          SCOPED_TRACE(testing::Message() << "rule " << r << " " << NameOf(type) << " summed " << summed << " step " << step);
+          SCOPED_TRACE(testing::Message() << "rule " << r << " " << NameOf(type) << " summed "
+                                          << summed << " step " << step);
           CheckUpdate(rules[r].first, rules[r].second, type, summed, step);
         }
       }
@@ -278,7 +309,8 @@ TEST_P(KernelsTest, NarrowingRoundsToNearestEvenThroughSubnormalsAndInfinity) {
     const Values values = in.Fill([&] { return reference::Decode(type, bits++); });
     for (const float factor : {1.0F, 1.5F, 0.5F, 1.00390625F, 1.00048828125F, 0.999F}) {
       Values expected = out.Fill([] { return 0; });
-      Must(kernels_->Sum({.rows = {{out[0], 1 << 16, type}}, .terms = {in[0]}, .factors = {factor}}));
+      Must(kernels_->Sum(
+          {.rows = {{out[0], 1 << 16, type}}, .terms = {in[0]}, .factors = {factor}}));
       for (size_t i = 0; i < values.size(); ++i) {
         const float product = static_cast<float>(values[i]) * factor;
         expected[i] = std::isnan(product) ? product : reference::Round(type, product);
@@ -294,13 +326,16 @@ TEST_P(KernelsTest, ANormThatIsNotFiniteOrAFoundOverflowSkipsTheStepAndItsCount)
     start.squares.Add(squares);
     Ledger* ledger = Upload(start);
     SliceHeader* header = Upload(SliceHeader{.steps = 3});
-    Must(kernels_->Decide({.terms = {.rule = Rule::kAdam, .clips = true, .max_grad_norm = 1,
+    Must(kernels_->Decide({.terms = {.rule = Rule::kAdam,
+                                     .clips = true,
+                                     .max_grad_norm = 1,
                                      .found_inf_on_device = Upload(squares == 1 ? 1.0F : 0.0F)},
                            .groups = {{.lr = 1}},
                            .rows = {{header, 0}},
                            .ledger = ledger}));
     float* weight = Upload(2.0F);
-    Must(kernels_->Update({{header, Upload(1.0F), weight, {}, 1, {Variant::kSgd, DType::kFloat32, false}}}));
+    Must(kernels_->Update(
+        {{header, Upload(1.0F), weight, {}, 1, {Variant::kSgd, DType::kFloat32, false}}}));
     EXPECT_EQ(Download(weight), 2);
     EXPECT_EQ(Download(header).steps, 3);
     EXPECT_EQ(Download(ledger).report.skipped, 1);

@@ -37,7 +37,8 @@ inline uint32_t Encode(DType type, double value) {
   const auto [fraction_bits, bias] = FormatOf(type);
   const double magnitude = std::min(std::abs(value), std::ldexp(1, bias + 1));
   const int exponent = std::max(std::ilogb(magnitude), 1 - bias);
-  const auto units = static_cast<uint32_t>(std::nearbyint(std::ldexp(magnitude, fraction_bits - exponent)));
+  const auto units =
+      static_cast<uint32_t>(std::nearbyint(std::ldexp(magnitude, fraction_bits - exponent)));
   const uint32_t sign = std::signbit(value) ? 1U << (8 * SizeOf(type) - 1) : 0;
   return sign | ((static_cast<uint32_t>(exponent + bias - 1) << fraction_bits) + units);
 }

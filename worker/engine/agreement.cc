@@ -90,8 +90,8 @@ absl::Status CheckAgreement(std::span<const Proposal> proposals,
         other.route == first.route ? DescribeDifference(first, rank, other)
                                    : DescribeDifference(0, *specs[0], rank, *specs[rank]);
     if (difference) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          NameOf(first.action), ": ", *difference, ". It must be the same on every rank."));
+      return absl::InvalidArgumentError(absl::StrCat(NameOf(first.action), ": ", *difference,
+                                                     ". It must be the same on every rank."));
     }
   }
   return absl::OkStatus();

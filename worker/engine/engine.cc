@@ -67,7 +67,8 @@ v1::WorkerStats Engine::Stats() const {
   }
   const absl::MutexLock lock(&mutex_);
   stats.set_jobs(static_cast<int>(jobs_.size()));
-  for (const auto& [id, job] : jobs_) stats.set_state_bytes(stats.state_bytes() + job->state_bytes());
+  for (const auto& [id, job] : jobs_)
+    stats.set_state_bytes(stats.state_bytes() + job->state_bytes());
   return stats;
 }
 

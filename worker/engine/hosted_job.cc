@@ -11,8 +11,9 @@ absl::StatusOr<std::unique_ptr<HostedJob>> HostedJob::Create(Options options, Co
   GW_ASSIGN(job->allocator_, Device::Open(settled.device));
   for (int lane = 0; lane < std::ssize(settled.streams); ++lane) {
     GW_ASSIGN(auto bench, Workbench::Create(settled.device, counters));
-    Lane::Hooks hooks{.find_route = [job = job.get(), lane](RouteId id) { return job->Find(id, lane); },
-                      .fail_job = settled.fail_job};
+    Lane::Hooks hooks{
+        .find_route = [job = job.get(), lane](RouteId id) { return job->Find(id, lane); },
+        .fail_job = settled.fail_job};
     job->lanes_.push_back(std::make_unique<Lane>(settled.first_lane + lane, settled.world_size,
                                                  std::move(bench), std::move(hooks)));
   }

@@ -11,8 +11,9 @@ namespace gradweld {
 
 absl::Status LostRank(int rank, const absl::Status& cause) {
   if (!absl::IsUnavailable(cause)) return Annotate(absl::StrCat("rank ", rank), cause);
-  return absl::UnavailableError(absl::StrCat(
-      "rank ", rank, " exited, was killed or was cut off in mid-operation (", cause.message(), ")"));
+  return absl::UnavailableError(
+      absl::StrCat("rank ", rank, " exited, was killed or was cut off in mid-operation (",
+                   cause.message(), ")"));
 }
 
 int64_t ChunkLimitOf(const Link& link) { return link.window() / (2 * SizeOf(DType::kFloat32)); }

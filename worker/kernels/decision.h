@@ -71,7 +71,8 @@ GW_PORTABLE StepReport Judge(const StepTerms& terms, const ExactSum& squares) {
   if (!terms.clips) return report;
   report.grad_norm = static_cast<float>(sqrt(squares.Value()));
   if (report.grad_norm < INFINITY) {
-    report.clip_factor = static_cast<float>(fmin(1., terms.max_grad_norm / (report.grad_norm + 1e-6)));
+    report.clip_factor =
+        static_cast<float>(fmin(1., terms.max_grad_norm / (report.grad_norm + 1e-6)));
   } else {
     report.skipped = 1;
   }

@@ -35,7 +35,8 @@ GW_RULE void ApplyRule(const Coefficients& c, V gradient, V& weight, V& first, V
     first = c.take1 < 0.5F ? MulAdd(Splat(c.take1), gap, first) : MulAdd(Splat(-c.keep1), gap, g);
     second = MulAdd(Mul(Splat(c.take2), g), g, Mul(Splat(c.keep2), second));
     V spread = second;
-    if constexpr (kVariant == Variant::kAmsgrad) spread = largest_second = Max(largest_second, second);
+    if constexpr (kVariant == Variant::kAmsgrad)
+      spread = largest_second = Max(largest_second, second);
     direction = Div(first, MulAdd(Sqrt(spread), Splat(c.root_correction), Splat(c.eps)));
   }
   weight = MulAdd(Splat(c.step_size), direction, Mul(weight, Splat(c.shrink)));

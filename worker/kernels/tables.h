@@ -28,8 +28,8 @@ struct SumTable {
   };
 
   std::vector<SumRow> rows;
-  std::vector<const void*> terms;  // For each row, one for each rank. Null counts as zero.
-  std::vector<float> factors;      // For each rank.
+  std::vector<const void*> terms;     // For each row, one for each rank. Null counts as zero.
+  std::vector<float> factors;         // For each rank.
   const float* loss_scale = nullptr;  // If set, the factors are divided by it.
   float divisor = 1;
   Output output = kTensor;
@@ -83,7 +83,7 @@ void DispatchUpdate(UpdateKind kind, Update update) {
   };
   const auto by_gradient = [&]<class Weight>() {
     kind.summed ? by_variant.template operator()<Weight, Float32>()
-               : by_variant.template operator()<Weight, Weight>();
+                : by_variant.template operator()<Weight, Weight>();
   };
   if (kind.type == DType::kFloat32) by_variant.template operator()<Float32, Float32>();
   if (kind.type == DType::kBFloat16) by_gradient.template operator()<BFloat16>();

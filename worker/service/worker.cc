@@ -9,8 +9,9 @@ namespace gradweld {
 
 Worker::Worker(WorkerOptions options, const Streams& streams)
     : options_(std::move(options)),
-      engine_(streams, options_.device,
-              [this](JobId job, const absl::Status& error) { connection()->Send(FailureReport(job, error)); }) {
+      engine_(streams, options_.device, [this](JobId job, const absl::Status& error) {
+        connection()->Send(FailureReport(job, error));
+      }) {
   info_.set_incarnation(RandomHex(16));
   info_.set_host(HostName());
   info_.set_pid(getpid());

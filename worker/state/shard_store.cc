@@ -15,7 +15,8 @@ template <class Place>
 int64_t LayOut(const RouteSpec& spec, const Shard& shard, size_t first, Place place) {
   if (spec.rule == Rule::kNone) return 0;
   constexpr int64_t kAlignment = kPaddingElements * kFloat;
-  int64_t at = RoundUp(static_cast<int64_t>((shard.size() - first) * sizeof(SliceHeader)), kAlignment);
+  int64_t at =
+      RoundUp(static_cast<int64_t>((shard.size() - first) * sizeof(SliceHeader)), kAlignment);
   for (int plane = 0; plane <= kSumPlane; ++plane) {
     for (size_t i = first; i < shard.size(); ++i) {
       if (plane == kSumPlane ? !spec.keeps_sum : !spec.HasPlane(shard[i].tensor, plane)) continue;

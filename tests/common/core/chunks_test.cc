@@ -6,10 +6,15 @@ namespace gradweld {
 namespace {
 
 TEST(Chunks, CoverActiveSlicesOnceInWholeBlocksWithinTheLimit) {
-  const Shard shard = {{0, 0, 5},  {1, kBlockElements, 3 * kBlockElements + 7}, {2, 0, 900},
-                       {3, 0, 33}, {4, 0, kBlockElements},                      {5, 0, 1}};
+  const Shard shard = {{0, 0, 5},
+                       {1, kBlockElements, 3 * kBlockElements + 7},
+                       {2, 0, 900},
+                       {3, 0, 33},
+                       {4, 0, kBlockElements},
+                       {5, 0, 1}};
   const std::vector<uint8_t> active = {1, 1, 0, 1, 1, 1};
-  for (const int64_t limit : {kBlockElements, kBlockElements + 100, 3 * kBlockElements, int64_t{1} << 60}) {
+  for (const int64_t limit :
+       {kBlockElements, kBlockElements + 100, 3 * kBlockElements, int64_t{1} << 60}) {
     Shard covered;
     for (Chunks chunks(shard, active, limit); chunks.Next();) {
       int64_t padded = 0;

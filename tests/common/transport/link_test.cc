@@ -27,7 +27,9 @@ Blobs RandomBlobs(const std::vector<size_t>& sizes, unsigned seed) {
 std::vector<Bytes> PiecesOf(Blobs& blobs) { return {blobs.begin(), blobs.end()}; }
 
 // Sizes that differ from round to round, so that transfers meet a ring's end at every offset.
-std::vector<size_t> SizesOf(unsigned round) { return {1 + round % 70, 1 + round * 977 % 30000, 64}; }
+std::vector<size_t> SizesOf(unsigned round) {
+  return {1 + round % 70, 1 + round * 977 % 30000, 64};
+}
 
 Task SendRounds(Link& link, unsigned rounds) {
   for (unsigned round = 0; round < rounds; ++round) {
@@ -106,7 +108,8 @@ class LinkTest : public testing::TestWithParam<Transport>, public LinkHost {
 
 TEST_P(LinkTest, LendsTransfersInOrderInBothDirectionsAtOnce) {
   constexpr unsigned kRounds = 600;
-  auto near = Start(near_->stream(), Both(SendRounds(*near_, kRounds), BorrowRounds(*near_, kRounds)));
+  auto near =
+      Start(near_->stream(), Both(SendRounds(*near_, kRounds), BorrowRounds(*near_, kRounds)));
   auto far = Start(far_->stream(), Both(SendRounds(*far_, kRounds), BorrowRounds(*far_, kRounds)));
   EXPECT_EQ(near.get(), absl::OkStatus());
   EXPECT_EQ(far.get(), absl::OkStatus());
@@ -164,15 +167,19 @@ TEST_P(DialTest, RefusalsSayWhy) {
 std::string Name(const testing::TestParamInfo<Transport>& info) { return NameOf(info.param); }
 
 INSTANTIATE_TEST_SUITE_P(All, LinkTest,
-                         testing::Values(Transport::kInProcess, Transport::kSharedMemory, Transport::kTcp), Name);
-INSTANTIATE_TEST_SUITE_P(All, DialTest, testing::Values(Transport::kSharedMemory, Transport::kTcp), Name);
+                         testing::Values(Transport::kInProcess, Transport::kSharedMemory,
+                                         Transport::kTcp),
+                         Name);
+INSTANTIATE_TEST_SUITE_P(All, DialTest, testing::Values(Transport::kSharedMemory, Transport::kTcp),
+                         Name);
 
 TEST(Address, ParsesHostAndPort) {
   EXPECT_EQ(Must(Address::Parse(" node-1:80\r\n")).ToString(), "node-1:80");
   EXPECT_EQ(Must(Address::Parse("[::1]:0")).host, "::1");
   for (const char* text : {"", "host", ":80", "host:", "host:65536", "::1", "http://host:80"}) {
     EXPECT_THAT(Address::Parse(text).status(),
-                FailsWith(absl::StatusCode::kInvalidArgument, "HOST:PORT")) << text;
+                FailsWith(absl::StatusCode::kInvalidArgument, "HOST:PORT"))
+        << text;
   }
 }
 

@@ -13,9 +13,12 @@ HWY_INLINE void UpdateRound(const Coefficients& c, const UpdateRow& row, int64_t
       weight = RefreshMaster(master, Weight::Round(master), weight);
     }
     V moments[kMaxMoments] = {};
-    for (int m = 0; m < MomentsOf(kVariant); ++m) moments[m] = Float32::Load(row.planes[m] + at + i);
-    ApplyRule<kVariant>(c, Gradient::Load(gradients + i), weight, moments[0], moments[1], moments[2]);
-    for (int m = 0; m < MomentsOf(kVariant); ++m) Float32::Store(moments[m], row.planes[m] + at + i);
+    for (int m = 0; m < MomentsOf(kVariant); ++m)
+      moments[m] = Float32::Load(row.planes[m] + at + i);
+    ApplyRule<kVariant>(c, Gradient::Load(gradients + i), weight, moments[0], moments[1],
+                        moments[2]);
+    for (int m = 0; m < MomentsOf(kVariant); ++m)
+      Float32::Store(moments[m], row.planes[m] + at + i);
     if constexpr (kHasMaster) Float32::Store(weight, row.planes[kMasterPlane] + at + i);
     Weight::Store(weight, weights + i);
   }
@@ -33,7 +36,8 @@ void UpdateAll(const UpdateRow row) {
     PrefetchAhead<kAhead>(gradients + at);
     PrefetchAhead<kAhead>(weights + at);
     for (int m = 0; m < MomentsOf(kVariant); ++m) PrefetchAhead<kAhead>(row.planes[m] + at);
-    if constexpr (!std::is_same_v<Weight, Float32>) PrefetchAhead<kAhead>(row.planes[kMasterPlane] + at);
+    if constexpr (!std::is_same_v<Weight, Float32>)
+      PrefetchAhead<kAhead>(row.planes[kMasterPlane] + at);
     UpdateRound<kVariant, Weight, Gradient>(c, row, at, gradients + at, weights + at);
   }
   if (const int64_t left = row.count - at; left > 0) {

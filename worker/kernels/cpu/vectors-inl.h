@@ -53,7 +53,9 @@ struct Float16 {
   using Element = _Float16;
 #endif
   static HWY_INLINE V Load(const Element* from) { return Splat(static_cast<float>(*from)); }
-  static HWY_INLINE void Store(V value, Element* to) { *to = static_cast<Element>(hn::GetLane(value)); }
+  static HWY_INLINE void Store(V value, Element* to) {
+    *to = static_cast<Element>(hn::GetLane(value));
+  }
   static HWY_INLINE V Round(V value) { return Splat(static_cast<Element>(hn::GetLane(value))); }
 };
 #else

@@ -24,7 +24,7 @@ class CudaKernels final : public Kernels {
                                                Raw(table.factors)}));
     index.firsts = static_cast<const int64_t*>(at[0]);
     const bool only_squares = table.factors.size() == 1 && table.divisor == 1 &&
- std::ranges::none_of(table.rows, &SumRow::out);
+                              std::ranges::none_of(table.rows, &SumRow::out);
     return uploader_.Launched(cuda::LaunchSum({.index = index,
                                                .rows = static_cast<const SumRow*>(at[1]),
                                                .terms = static_cast<const void* const*>(at[2]),
@@ -33,7 +33,8 @@ class CudaKernels final : public Kernels {
                                                .loss_scale = table.loss_scale,
                                                .divisor = table.divisor,
                                                .narrows = table.output == SumTable::kTensor,
-                                               .squares = table.squares, .only_squares = only_squares},
+                                               .squares = table.squares,
+                                               .only_squares = only_squares},
                                               device_.stream()));
   }
 
@@ -58,7 +59,8 @@ class CudaKernels final : public Kernels {
     if (kinds.size() == 1) return UpdateAlike(rows);
     for (const UpdateKind kind : kinds) {
       std::vector<UpdateRow> alike;
-      std::ranges::copy_if(rows, std::back_inserter(alike), [&](const UpdateRow& row) { return row.kind == kind; });
+      std::ranges::copy_if(rows, std::back_inserter(alike),
+                           [&](const UpdateRow& row) { return row.kind == kind; });
       GW_TRY(UpdateAlike(alike));
     }
     return absl::OkStatus();
@@ -69,7 +71,8 @@ class CudaKernels final : public Kernels {
     cuda::BlockIndex index = NumberBlocks(rows);
     GW_ASSIGN(const auto at, uploader_.Upload({Raw(firsts_), Raw(rows)}));
     index.firsts = static_cast<const int64_t*>(at[0]);
-    return uploader_.Launched(cuda::LaunchUpdate(rows[0].kind, index, static_cast<const UpdateRow*>(at[1]), device_.stream()));
+    return uploader_.Launched(cuda::LaunchUpdate(
+        rows[0].kind, index, static_cast<const UpdateRow*>(at[1]), device_.stream()));
   }
 
   // Fills firsts_.

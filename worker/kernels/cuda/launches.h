@@ -41,6 +41,7 @@ struct DecisionArguments {
 cudaError_t LaunchSum(const SumArguments& arguments, cudaStream_t stream);
 cudaError_t LaunchDecide(const DecisionArguments& arguments, cudaStream_t stream);
 // All rows must be of one kind.
-cudaError_t LaunchUpdate(UpdateKind kind, const BlockIndex& index, const UpdateRow* rows, cudaStream_t stream);
+cudaError_t LaunchUpdate(UpdateKind kind, const BlockIndex& index, const UpdateRow* rows,
+                         cudaStream_t stream);
 
 }  // namespace gradweld::cuda

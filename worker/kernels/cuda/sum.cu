@@ -19,7 +19,7 @@ __device__ void Write(const float (&sums)[kQuad], void* out, int64_t at, int lef
 // which element does not depend on alignment, so neither do the bits.
 template <bool kWhole, class T>
 GW_RULE float SumBlock(const SumArguments& a, const SumRow& row, const void* const* terms,
-                          int64_t begin, int count) {
+                       int64_t begin, int count) {
   constexpr int kLoads = kWhole ? kDepth : 1;
   float squares = 0;
   for (int first = threadIdx.x % kWarp * kQuad; first < count; first += kLoads * kStride) {
@@ -31,7 +31,8 @@ GW_RULE float SumBlock(const SumArguments& a, const SumRow& row, const void* con
       if (terms[rank] == nullptr) continue;
       const T* term = static_cast<const T*>(terms[rank]) + begin + first;
       Quad<T> quads[kLoads];
-      for (int k = 0; k < kLoads; ++k) quads[k] = LoadQuad<kWhole>(term + k * kStride, count - first);
+      for (int k = 0; k < kLoads; ++k)
+        quads[k] = LoadQuad<kWhole>(term + k * kStride, count - first);
       const float factor = Unscale(a.factors[rank], a.loss_scale);
       for (int k = 0; k < kLoads; ++k) {
         for (int i = 0; i < kQuad; ++i) sums[k][i] = AddTerm(sums[k][i], quads[k].at[i], factor);

@@ -32,7 +32,8 @@ struct Elements {
   __device__ void Update(const Coefficients& c) {
     for (int i = 0; i < kQuad; ++i) {
       float weight = weights.at[i];
-      if constexpr (kHasMaster) weight = RefreshMaster(masters.at[i], Weight(masters.at[i]), weight);
+      if constexpr (kHasMaster)
+        weight = RefreshMaster(masters.at[i], Weight(masters.at[i]), weight);
       ApplyRule<kVariant>(c, gradients.at[i], weight, moments[0].at[i], moments[1].at[i],
                           moments[2].at[i]);
       masters.at[i] = weight;
@@ -87,7 +88,8 @@ __global__ void __launch_bounds__(kUpdateThreads, kGroupsPerProcessor)
   const UpdateRow row = rows[place.row];
   const Coefficients c = row.header->next;
   if (c.skipped) return;
-  UpdateSpan<kVariant, Weight, Gradient>(row, c, place.begin + blockIdx.x % kGroupsPerBlock * kGroupElements);
+  UpdateSpan<kVariant, Weight, Gradient>(
+      row, c, place.begin + blockIdx.x % kGroupsPerBlock * kGroupElements);
 }
 
 // One group of threads, so that all have read the squares before they are cleared.
@@ -111,9 +113,10 @@ cudaError_t LaunchDecide(const DecisionArguments& arguments, cudaStream_t stream
 cudaError_t LaunchUpdate(UpdateKind kind, const BlockIndex& index, const UpdateRow* rows,
                          cudaStream_t stream) {
   const auto groups = static_cast<unsigned>(index.blocks * kGroupsPerBlock);
-  DispatchUpdate<float, __nv_bfloat16, __half>(kind, [&]<Variant kVariant, class Weight, class Gradient>() {
-    Update<kVariant, Weight, Gradient><<<groups, kUpdateThreads, 0, stream>>>(index, rows);
-  });
+  DispatchUpdate<float, __nv_bfloat16, __half>(
+      kind, [&]<Variant kVariant, class Weight, class Gradient>() {
+        Update<kVariant, Weight, Gradient><<<groups, kUpdateThreads, 0, stream>>>(index, rows);
+      });
   return cudaGetLastError();
 }
 
