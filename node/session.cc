@@ -127,7 +127,7 @@ absl::StatusOr<std::string> Session::ListeningHost() const {
 
 // An invitation is the job's name, then for an embedded job its coordinator and perhaps its token.
 absl::StatusOr<std::string> Session::Invite() {
-  const std::string job = "job-" + RandomHex(8);
+  std::string job = "job-" + RandomHex(8);
   if (!embedded()) return job;
   CoordinatorOptions options{.rpc = {.token = RandomToken()}, .log_severity = Severity::kDebug};
   const bool own_token = options_.settings.has_token && options_.world_size > 1;

@@ -6,9 +6,10 @@
 #include <span>
 #include <type_traits>
 
-// That leaves AVX-512, AVX2, NEON and plain scalar code.
-#define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_SSE4 | HWY_EMU128 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+// AVX-512, AVX2 and NEON, over plain scalar code, whichever others this Highway knows.
+#define HWY_BROKEN_EMU128 1
+#define HWY_BASELINE_TARGETS HWY_SCALAR
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_SCALAR))
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/cpu/cpu_kernels.cc"
 #include <hwy/foreach_target.h>
