@@ -68,6 +68,8 @@ class Client {
   absl::Status AwaitEnd() { return membership_->AwaitEnd(); }
 
   const ClientOptions& options() const { return options_; }
+  // Whether it is the only rank and all of its lanes are in this process.
+  bool solo() const { return solo_; }
   // Which transports it got, and why.
   const std::string& transports() const { return transports_; }
 
@@ -88,7 +90,7 @@ class Client {
   const Streams& streams_;
   std::vector<std::string> worker_names_;
   std::string transports_;
-  bool solo_ = false;  // It is the only rank, and lends its memory to every lane.
+  bool solo_ = false;
 
   absl::Mutex routes_mutex_;
   std::map<RouteSpec, CachedRoute> routes_ ABSL_GUARDED_BY(routes_mutex_);

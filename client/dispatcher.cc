@@ -22,6 +22,9 @@ void Dispatcher::Start(std::vector<std::unique_ptr<Port>> ports) {
 Handle Dispatcher::Submit(std::shared_ptr<Operation> operation, bool wake) {
   operation->proposal.route = operation->route->id;
   operation->encoded_proposal = Encode(operation->proposal);
+  for (int lane = 0; lane < std::ssize(streams_); ++lane) {
+    if (operation->route->Involves(lane)) operation->streams.push_back(streams_[lane]);
+  }
   {
     const absl::MutexLock lock(&mutex_);
     if (failure_.ok()) {
@@ -35,7 +38,7 @@ Handle Dispatcher::Submit(std::shared_ptr<Operation> operation, bool wake) {
     }
   }
   if (wake) streams_[0]->Wake();
-  return {std::move(operation), *streams_[0]};
+  return Handle(std::move(operation));
 }
 
 void Dispatcher::Fail(const absl::Status& error) {
@@ -87,12 +90,8 @@ Task Dispatcher::RunAsLead(Port& port, Operation& operation) {
 }
 
 void Dispatcher::EnlistFollowers(Operation& operation) {
-  std::vector<Stream*> involved;
-  for (int lane = 0; lane < std::ssize(streams_); ++lane) {
-    if (operation.route->Involves(lane)) involved.push_back(streams_[lane]);
-  }
-  operation.unfinished_lanes = static_cast<int>(involved.size()) - 1;
-  operation.squares.Expect(std::move(involved));
+  operation.unfinished_lanes = static_cast<int>(operation.streams.size()) - 1;
+  operation.squares.Expect(std::ssize(operation.streams));
   for (int lane = 1; lane < std::ssize(streams_); ++lane) {
     if (!operation.route->Involves(lane)) continue;
     work_[lane] = &operation;

@@ -12,8 +12,7 @@ namespace gradweld {
 // A Handle that is not yet done must not outlive its Client.
 class Handle {
  public:
-  Handle(std::shared_ptr<Operation> operation, Stream& stream)
-      : operation_(std::move(operation)), stream_(&stream) {}
+  explicit Handle(std::shared_ptr<Operation> operation) : operation_(std::move(operation)) {}
 
   bool done() const { return operation_->done.HasBeenNotified(); }
 
@@ -22,8 +21,15 @@ class Handle {
 
   // Lends this thread to the operation, and returns whether it is done.
   bool WaitFor(absl::Duration timeout) const {
-    if (!done()) stream_->Help([&] { return done(); });
+    if (!done()) operation_->streams[0]->Help([&] { return done(); });
     return operation_->done.WaitForNotificationWithTimeout(timeout);
+  }
+
+  // An operation of a solo Client can be lent as many threads as it has lanes. Each calls Lend with
+  // its own number, and is busy until the operation is done. One of them must be number 0.
+  int lanes() const { return static_cast<int>(operation_->streams.size()); }
+  void Lend(int thread) const {
+    if (thread < lanes()) operation_->streams[thread]->HelpUntil([&] { return done(); });
   }
 
   absl::Status Wait() const {
@@ -39,7 +45,6 @@ class Handle {
 
  private:
   std::shared_ptr<Operation> operation_;
-  Stream* stream_;
 };
 
 }  // namespace gradweld

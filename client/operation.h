@@ -23,19 +23,13 @@ struct StateView {
 // Adds up the lanes' squares between the two phases of a clipped step.
 class SquaresMeeting {
  public:
-  // `streams` has the Stream of each lane that will come.
-  void Expect(std::vector<Stream*> streams) {
-    streams_ = std::move(streams);
-    missing_ = std::ssize(streams_);
-  }
+  void Expect(int64_t lanes) { missing_ = lanes; }
 
-  void Add(const ExactSum& squares) {
-    {
-      const absl::MutexLock lock(&mutex_);
-      total_.Add(squares);
-    }
-    if (--missing_ > 0) return;
-    for (Stream* stream : streams_) stream->Wake();
+  // Returns whether this lane was the last.
+  bool Add(const ExactSum& squares) {
+    const absl::MutexLock lock(&mutex_);
+    total_.Add(squares);
+    return --missing_ == 0;
   }
 
   bool complete() const { return missing_ == 0; }
@@ -46,7 +40,6 @@ class SquaresMeeting {
   }
 
  private:
-  std::vector<Stream*> streams_;
   std::atomic<int64_t> missing_ = 0;
   mutable absl::Mutex mutex_;
   ExactSum total_ ABSL_GUARDED_BY(mutex_) = {};
@@ -65,6 +58,7 @@ struct Operation {
   StepReport report{};
   std::vector<uint8_t> active;  // As in the Verdict.
 
+  std::vector<Stream*> streams;  // Of the lanes that it involves, the lead's first.
   std::atomic<bool> agreed = false;
   SquaresMeeting squares;
   std::atomic<int> unfinished_lanes = 0;

@@ -1,5 +1,7 @@
 #include "client/port.h"
 
+#include <algorithm>
+
 #include "common/transport/message.h"
 
 namespace gradweld {
@@ -72,7 +74,7 @@ Task Port::Download(const Operation& operation, Phase phase) {
 Task Port::ExchangeSquares(Operation& operation) {
   ExactSum squares{};
   GW_CO_TRY(co_await Receive(link_.host(), BytesOf(&squares)));
-  operation.squares.Add(squares);
+  if (operation.squares.Add(squares)) std::ranges::for_each(operation.streams, &Stream::Wake);
   if (!is_source()) co_return absl::OkStatus();
   co_await Until([&] { return operation.squares.complete(); });
   squares = operation.squares.total();

@@ -3,8 +3,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/errors.cc binding/module.cc binding/optimizer.cc binding/session.cc
-  binding/tensor_view.cc)
-target_link_libraries(_native PRIVATE gradweld_node)
+  binding/tensor_view.cc binding/torch_threads.cc)
+target_link_libraries(_native PRIVATE gradweld_node ${CMAKE_DL_LIBS})
 # PyTorch brings its own Protobuf, with the same symbol names. Export nothing but the entry point.
 target_link_options(_native PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/binding/exports.map)

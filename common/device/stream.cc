@@ -36,7 +36,7 @@ Stream::~Stream() {
 }
 
 void Stream::Wake() {
-  if (!wake_posted_.exchange(true)) {
+  if (!polling_ && !wake_posted_.exchange(true)) {
     boost::asio::post(*io_, [this] { wake_posted_.exchange(false); });
   }
 }
@@ -48,6 +48,15 @@ void Stream::Help(absl::FunctionRef<bool()> done) {
     lock.unlock();
   }
   Wake();
+}
+
+void Stream::HelpUntil(absl::FunctionRef<bool()> done) {
+  const std::lock_guard lock(driver_);
+  polling_ = true;
+  while (!done()) {
+    if (!PollRound()) std::this_thread::yield();
+  }
+  Drive(Clock::time_point::max(), done);
 }
 
 void Stream::Add(TaskGroup* group, Task task) {
@@ -71,19 +80,22 @@ void Stream::Run() {
 
 bool Stream::Drive(Clock::time_point deadline, absl::FunctionRef<bool()> done) {
   Clock::time_point last_progress = Clock::now();
-  while (true) {
+  for (Clock::time_point now = last_progress; now < deadline;) {
+    polling_ = true;
     const bool progress = PollRound();
-    const Clock::time_point now = Clock::now();
+    now = Clock::now();
     if (progress) {
       last_progress = now;
     } else if (now - last_progress >= spin_ || done()) {
+      polling_ = false;
       arming_ = true;
       const bool idle = !PollRound();
       arming_ = false;
       if (idle) return true;
     }
-    if (now >= deadline) return false;
   }
+  polling_ = false;
+  return false;
 }
 
 bool Stream::PollRound() {

@@ -36,6 +36,9 @@ class Stream {
   // or takes more than a moment is left to the Stream's own thread.
   void Help(absl::FunctionRef<bool()> done);
 
+  // Likewise, but never gives up or sleeps. For work that waits for nothing outside this process.
+  void HelpUntil(absl::FunctionRef<bool()> done);
+
   // The rest is for Links, from inside a Task's condition.
 
   // Says that something moved, although no Task may have resumed.
@@ -59,6 +62,7 @@ class Stream {
   const std::chrono::microseconds spin_;
   const std::unique_ptr<boost::asio::io_context> io_;
   std::atomic<bool> wake_posted_ = false;
+  std::atomic<bool> polling_ = false;  // Another round is sure to follow, so Wake() can rest.
 
   std::mutex inbox_mutex_;
   std::list<Entry> inbox_;

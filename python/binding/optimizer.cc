@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "python/binding/session.h"
 #include "python/binding/tensor_view.h"
+#include "python/binding/torch_threads.h"
 
 namespace gradweld::python {
 namespace {
@@ -84,6 +85,9 @@ class ParameterTable {
     reading.request.local = {stream, AddressOf(loss_scale), AddressOf(found_inf)};
 
     const Handle handle = Unwrap(client->Step(route_, std::move(reading.request)));
+    if (client->solo() && handle.lanes() > 1) {
+      WithoutGil([&] { RunOnTorchThreads([&](int thread) { handle.Lend(thread); }); });
+    }
     std::optional<nb::python_error> interrupt = AwaitDone(*client, handle);
     if (handle.Wait().ok()) Publish(handle.active(), reading);
     if (interrupt) throw std::move(*interrupt);
