@@ -9,6 +9,7 @@ namespace gradweld {
 namespace {
 
 constexpr size_t kCachedRoutes = 256;
+constexpr size_t kWeightSamples = 8;
 
 absl::Status Closed() { return absl::CancelledError("this rank has left the job"); }
 
@@ -58,16 +59,15 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Create(ClientOptions options,
 
 absl::Status Client::AwaitStart() {
   GW_ASSIGN(const v1::Admission admission, membership_->AwaitAdmission());
-  absl::StatusOr<Wiring> wiring = Wire(options_, admission, streams_);
-  if (!wiring.ok()) {
-    membership_->ReportFailure(wiring.status());
-    return membership_->AwaitEnd();
-  }
-  worker_names_ = std::move(wiring->worker_names);
-  transports_ = std::move(wiring->summary);
-  solo_ = options_.world_size == 1 && wiring->all_lend;
-  dispatcher_.Start(std::move(wiring->ports));
-  return absl::OkStatus();
+  Wiring wiring = Wire(options_, admission, streams_);
+  worker_names_ = std::move(wiring.worker_names);
+  transports_ = std::move(wiring.summary);
+  solo_ = options_.world_size == 1 && wiring.all_lend;
+  // Even after a failure, since a Link must be closed on its own Stream.
+  if (!wiring.ports.empty()) dispatcher_.Start(std::move(wiring.ports));
+  if (wiring.status.ok()) return absl::OkStatus();
+  membership_->ReportFailure(wiring.status);
+  return AwaitEnd();
 }
 
 void Client::OnBreak(int lane, const absl::Status& cause) {
@@ -102,7 +102,10 @@ absl::StatusOr<std::shared_ptr<const Route>> Client::RouteFor(RouteSpec spec) {
   return cached->second.route;
 }
 
-absl::StatusOr<Handle> Client::Collective(Proposal proposal, const std::vector<Tensor>& tensors) {
+absl::StatusOr<Handle> Client::Collective(Proposal proposal, const std::vector<Tensor>& tensors,
+                                          const CollectiveOptions& options) {
+  proposal.name = options.name;
+  proposal.local.cuda_stream = options.cuda_stream;
   RouteSpec spec;
   for (const Tensor& tensor : tensors) spec.tensors.push_back(tensor.spec);
   GW_ASSIGN(auto route, RouteFor(std::move(spec)));
@@ -110,18 +113,18 @@ absl::StatusOr<Handle> Client::Collective(Proposal proposal, const std::vector<T
   operation->proposal = std::move(proposal);
   for (const Tensor& tensor : tensors) operation->values.push_back(tensor.data);
   operation->inputs = operation->values;
+  operation->awaits_device = !solo_;
   return dispatcher_.Submit(std::move(operation), /*wake=*/true);
 }
 
 absl::StatusOr<Handle> Client::AllReduce(const std::vector<Tensor>& tensors, bool average,
-                                         uint64_t cuda_stream) {
-  return Collective({.action = Action::kAllReduce, .local = {cuda_stream}, .average = average},
-                    tensors);
+                                         const CollectiveOptions& options) {
+  return Collective({.action = Action::kAllReduce, .average = average}, tensors, options);
 }
 
 absl::StatusOr<Handle> Client::Broadcast(const std::vector<Tensor>& tensors, int root,
-                                         uint64_t cuda_stream) {
-  return Collective({.action = Action::kBroadcast, .local = {cuda_stream}, .root = root}, tensors);
+                                         const CollectiveOptions& options) {
+  return Collective({.action = Action::kBroadcast, .root = root}, tensors, options);
 }
 
 absl::StatusOr<std::shared_ptr<const Route>> Client::SealParameters(
@@ -141,24 +144,41 @@ absl::StatusOr<Handle> Client::Step(std::shared_ptr<const Route> parameters, Ste
   for (const std::byte* gradient : request.gradients) {
     proposal.present.push_back(gradient != nullptr ? 1 : 0);
   }
-  if (!solo_) GW_TRY(FetchScaling(proposal));
   operation->inputs = std::move(request.gradients);
   operation->values = std::move(request.weights);
+  if (!solo_) GW_TRY(FetchForPeers(*operation));
   return dispatcher_.Submit(std::move(operation), /*wake=*/false);
 }
 
 // Other processes cannot follow this one's addresses, so they get the values.
-absl::Status Client::FetchScaling(Proposal& proposal) const {
-  const auto* scale = reinterpret_cast<const float*>(std::exchange(proposal.local.loss_scale, 0));
-  const auto* found = reinterpret_cast<const float*>(std::exchange(proposal.local.found_inf, 0));
-  if (scale == nullptr && found == nullptr) return absl::OkStatus();
+absl::Status Client::FetchForPeers(Operation& step) const {
+  Proposal& proposal = step.proposal;
   GW_ASSIGN(const auto device, Device::Open(options_.device));
   GW_TRY(device->Adopt(proposal.local.cuda_stream));
+  const auto fetch = [&](float& value, uint64_t& address) {
+    const auto* from = reinterpret_cast<const float*>(std::exchange(address, 0));
+    return from == nullptr ? absl::OkStatus() : device->CopyNow(&value, from, sizeof value);
+  };
   float found_inf = 0;
-  if (scale != nullptr) GW_TRY(device->CopyNow(&proposal.loss_scale, scale, sizeof(float)));
-  if (found != nullptr) GW_TRY(device->CopyNow(&found_inf, found, sizeof(float)));
+  GW_TRY(fetch(proposal.loss_scale, proposal.local.loss_scale));
+  GW_TRY(fetch(found_inf, proposal.local.found_inf));
   proposal.found_inf = found_inf != 0;
-  return absl::OkStatus();
+
+  // Each step looks at other tensors, and at other places in them.
+  const std::vector<TensorSpec>& tensors = step.route->spec.tensors;
+  const uint64_t steps = dispatcher_.progress().steps;
+  proposal.samples.resize(options_.world_size > 1 ? std::min(tensors.size(), kWeightSamples) : 0);
+  for (size_t i = 0; i < proposal.samples.size(); ++i) {
+    WeightSample& sample = proposal.samples[i];
+    sample.tensor = static_cast<int32_t>((i * tensors.size() / proposal.samples.size() + steps) %
+                                         tensors.size());
+    const int64_t bytes = tensors[sample.tensor].bytes();
+    const int64_t size = std::min(bytes, std::ssize(sample.bytes));
+    if (size == 0 || step.values[sample.tensor] == nullptr) continue;
+    const uint64_t at = steps * 1'000'003 % (bytes - size + 1);
+    GW_TRY(device->Copy(sample.bytes.data(), step.values[sample.tensor] + at, size));
+  }
+  return device->Synchronize();
 }
 
 Handle Client::LoadState(std::shared_ptr<const Route> parameters, StateView state) {
@@ -181,7 +201,7 @@ Handle Client::ReadReport(std::shared_ptr<const Route> parameters) {
 }
 
 void Client::Leave() {
-  membership_->Leave();
+  if (!left_.exchange(true)) membership_->Leave();
   dispatcher_.Fail(Closed());
 }
 

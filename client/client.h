@@ -17,6 +17,11 @@ struct Tensor {
   std::byte* data = nullptr;
 };
 
+struct CollectiveOptions {
+  std::string name;  // Shown in errors. It must be the same on every rank.
+  uint64_t cuda_stream = 0;
+};
+
 struct StepRequest {
   std::vector<GroupOptions> groups;
   // For each tensor of the Route. One that is no longer optimized has group -1 and no addresses.
@@ -44,9 +49,9 @@ class Client {
 
   // These work in place, and start at once.
   absl::StatusOr<Handle> AllReduce(const std::vector<Tensor>& tensors, bool average,
-                                   uint64_t cuda_stream = 0);
+                                   const CollectiveOptions& options = {});
   absl::StatusOr<Handle> Broadcast(const std::vector<Tensor>& tensors, int root,
-                                   uint64_t cuda_stream = 0);
+                                   const CollectiveOptions& options = {});
 
   // Has the workers allocate state for the job's parameters. A later call may add parameters at the
   // end; the others keep their state. Fails with ResourceExhausted if there is no room.
@@ -64,8 +69,10 @@ class Client {
   void Leave();
   // Fails the job for every rank. Returns when all operations are done.
   void Abort(const std::string& reason);
-  // Waits until every rank has left or the job has failed.
-  absl::Status AwaitEnd() { return membership_->AwaitEnd(); }
+  // Waits until every rank has left or the job has failed, or for `timeout`.
+  absl::Status AwaitEnd(absl::Duration timeout = absl::InfiniteDuration()) {
+    return membership_->AwaitEnd(timeout);
+  }
 
   const ClientOptions& options() const { return options_; }
   // Whether it is the only rank and all of its lanes are in this process.
@@ -82,14 +89,16 @@ class Client {
   Client(ClientOptions options, const Streams& streams);
 
   absl::StatusOr<std::shared_ptr<const Route>> RouteFor(RouteSpec spec);
-  absl::StatusOr<Handle> Collective(Proposal proposal, const std::vector<Tensor>& tensors);
-  absl::Status FetchScaling(Proposal& proposal) const;
+  absl::StatusOr<Handle> Collective(Proposal proposal, const std::vector<Tensor>& tensors,
+                                    const CollectiveOptions& options);
+  absl::Status FetchForPeers(Operation& step) const;
   void OnBreak(int lane, const absl::Status& cause);
 
   const ClientOptions options_;
   const Streams& streams_;
   std::vector<std::string> worker_names_;
   std::string transports_;
+  std::atomic<bool> left_ = false;
   bool solo_ = false;
 
   absl::Mutex routes_mutex_;

@@ -76,9 +76,10 @@ void Membership::Leave() {
   Await(left_).IgnoreError();
 }
 
-absl::Status Membership::AwaitEnd() {
+absl::Status Membership::AwaitEnd(absl::Duration timeout) {
   const auto ended = [&] { return end_.has_value(); };
-  const absl::MutexLock lock(&mutex_, absl::Condition(&ended));
+  const absl::MutexLock lock(&mutex_);
+  mutex_.AwaitWithTimeout(absl::Condition(&ended), timeout);
   return end_.value_or(absl::OkStatus());
 }
 

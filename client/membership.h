@@ -33,7 +33,7 @@ class Membership {
   // Returns once the coordinator knows.
   void Leave();
 
-  absl::Status AwaitEnd();
+  absl::Status AwaitEnd(absl::Duration timeout);
 
  private:
   absl::Status Listen();

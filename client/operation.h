@@ -49,6 +49,8 @@ class SquaresMeeting {
 struct Operation {
   std::shared_ptr<const Route> route;
   Proposal proposal;
+  // Whether to let the GPU catch up first, so that other processes do not wait for it halfway.
+  bool awaits_device = false;
   std::string encoded_proposal;
 
   // For each tensor of the Route, in device memory. See Phase.

@@ -20,6 +20,10 @@ void Gather(const RouteSpec& spec, const std::vector<Part>& parts,
 }  // namespace
 
 Task Port::Propose(const Operation& operation) {
+  if (operation.proposal.action <= Action::kStep) {
+    GW_CO_TRY(device_->Adopt(operation.proposal.local.cuda_stream));
+    if (operation.awaits_device && lane_ == 0) GW_CO_TRY(device_->Synchronize());
+  }
   GW_CO_TRY(co_await SendMessage(link_.host(), operation.encoded_proposal));
   co_return co_await ReceiveDecoded(link_.host(), &verdict_);
 }
@@ -34,7 +38,6 @@ Task Port::CarryOut(Operation& operation) {
     co_return co_await MoveState(operation);
   }
   if (lane_ == 0) operation.active = verdict_.active;
-  GW_CO_TRY(device_->Adopt(proposal.local.cuda_stream));
   for (const Phase phase : PhasesOf(proposal, operation.route->spec)) {
     GW_CO_TRY(co_await Both(Upload(operation, phase), Download(operation, phase)));
     if (phase.work == Phase::kPrepare && operation.route->InvolvedLanes() > 1) {

@@ -61,8 +61,7 @@ const char* Explain(Transport transport, bool forced) {
 
 }  // namespace
 
-absl::StatusOr<Wiring> Wire(const ClientOptions& options, const v1::Admission& admission,
-                            const Streams& streams) {
+Wiring Wire(const ClientOptions& options, const v1::Admission& admission, const Streams& streams) {
   LinkRequest request{.job = admission.job(), .rank = options.rank};
   admission.key().copy(request.key.data(), request.key.size());
   Wiring wiring;
@@ -71,17 +70,20 @@ absl::StatusOr<Wiring> Wire(const ClientOptions& options, const v1::Admission& a
     const v1::WorkerInfo& worker = range.worker();
     for (request.lane = range.first(); request.lane < range.first() + range.count();
          ++request.lane) {
-      auto link = Open(options, worker, request, *streams[request.lane % streams.size()]);
+      auto device = Device::Open(options.device);
+      auto link = device.ok()
+                      ? Open(options, worker, request, *streams[request.lane % streams.size()])
+                      : device.status();
       if (!link.ok()) {
-        return absl::UnavailableError(
+        wiring.status = absl::UnavailableError(
             absl::StrCat("rank ", options.rank, " cannot open a link to ", Printable(worker.name()),
                          " on ", Printable(worker.data_address()), ": ", link.status().message()));
+        return wiring;
       }
       if (request.lane == range.first()) ++workers[(*link)->transport()];
       wiring.all_lend = wiring.all_lend && (*link)->lends();
-      GW_ASSIGN(auto device, Device::Open(options.device));
       wiring.ports.push_back(
-          std::make_unique<Port>(options.rank, request.lane, *std::move(link), std::move(device)));
+          std::make_unique<Port>(options.rank, request.lane, *std::move(link), *std::move(device)));
       wiring.worker_names.push_back(Printable(worker.name()));
     }
   }

@@ -14,11 +14,11 @@ struct Wiring {
   std::vector<std::unique_ptr<Port>> ports;
   std::vector<std::string> worker_names;  // For each lane.
   bool all_lend = true;
+  absl::Status status;  // If not OK, these are the Ports that were opened before the failure.
   std::string summary;  // Which transports were chosen, and why.
 };
 
 // Gives each lane the fastest Link that reaches it, spread over `streams`.
-absl::StatusOr<Wiring> Wire(const ClientOptions& options, const v1::Admission& admission,
-                            const Streams& streams);
+Wiring Wire(const ClientOptions& options, const v1::Admission& admission, const Streams& streams);
 
 }  // namespace gradweld

@@ -6,6 +6,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,8 @@ GRADWELD = str(Path(sys.executable).with_name("gradweld"))
 @contextlib.contextmanager
 def running(*command: str, stdout: int | None = None) -> Iterator["subprocess.Popen[str]"]:
     # In a session of its own, so that Ctrl-C reaches only this script, which stops all in order.
+    # setpriv stops it even if this script is killed.
+    command = ("setpriv", "--pdeathsig=TERM", *command)
     with subprocess.Popen(command, stdout=stdout, text=True, start_new_session=True) as process:
         try:
             yield process
@@ -33,7 +36,7 @@ def await_address(cluster: "subprocess.Popen[str]") -> str:
 
 
 def main() -> int:
-    train.parse_arguments(__doc__)  # Refuses bad arguments before anything is started.
+    args = train.make_parser(__doc__).parse_args()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     threads = max(1, len(os.sched_getaffinity(0)) // 2)
@@ -41,12 +44,19 @@ def main() -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(min(threads, 8)))
 
     up = (GRADWELD, "up", "--workers=2", "--listen=127.0.0.1:0", "--log-level=warning")
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
-    loopback = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    with running(*up, stdout=subprocess.PIPE) as cluster:
-        os.environ["GRADWELD_ADDRESS"] = await_address(cluster)
-        with running(*torchrun, *loopback, train.__file__, *sys.argv[1:]) as trainers:
-            return trainers.wait()
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        command = [sys.executable, train.__file__, f"--steps={args.steps}"]
+        command.append(f"--init-method=file://{folder}/store")
+        if args.text:
+            (folder / "text").write_bytes(args.text)
+            command.append(f"--text={folder}/text")
+        cluster = stack.enter_context(running(*up, stdout=subprocess.PIPE))
+        os.environ.update(GRADWELD_ADDRESS=await_address(cluster), WORLD_SIZE="2")
+        trainers = [stack.enter_context(running("env", f"RANK={r}", *command)) for r in range(2)]
+        for trainer in trainers:  # Both at once, or one would report the other's end.
+            stack.callback(trainer.terminate)
+        return max(abs(trainer.wait()) for trainer in trainers)
 
 
 if __name__ == "__main__":

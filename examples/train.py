@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/train.py [--text FILE]
 
 import argparse
 import copy
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -87,19 +88,21 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parse_arguments(description: str | None) -> argparse.Namespace:
+def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--text", type=read_text, help="by default, Python's language reference")
     parser.add_argument("--steps", type=positive, default=200)
-    return parser.parse_args()
+    return parser
 
 
 def main() -> None:
-    args = parse_arguments(__doc__)
+    parser = make_parser(__doc__)
+    parser.add_argument("--init-method", default="env://", help="how the ranks find each other")
+    args = parser.parse_args()
     text = bytearray(args.text or "\n".join(topics.values()).encode())
     windows = torch.frombuffer(text, dtype=torch.uint8).unfold(0, CONTEXT + 1, 1)
-    dist.init_process_group("gloo")
-    rank = dist.get_rank()
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", args.init_method, rank=rank, world_size=ranks)
     torch.manual_seed(rank)
     model = GPT(CONTEXT)
     runs = with_gradweld(copy.deepcopy(model)), with_ddp(model)
@@ -113,7 +116,6 @@ def main() -> None:
     summaries = [run.summary() for run in runs]
     if rank == 0:
         size = sum(p.numel() for p in model.parameters())
-        ranks = dist.get_world_size()
         print(f"\n{size / 1e6:.1f} M parameters, {ranks} ranks, {len(text):,} bytes of text\n")
         print(f"{'':20}{'final loss':>12}{'update, ms':>12}{'whole step, ms':>16}")
         for run, (loss, update, step) in zip(runs, summaries, strict=True):

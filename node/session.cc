@@ -129,7 +129,7 @@ absl::StatusOr<std::string> Session::ListeningHost() const {
 absl::StatusOr<std::string> Session::Invite() {
   std::string job = "job-" + RandomHex(8);
   if (!embedded()) return job;
-  CoordinatorOptions options{.rpc = {.token = RandomToken()}, .log_severity = Severity::kDebug};
+  CoordinatorOptions options{.rpc = {.token = RandomToken()}, .quiet = true};
   const bool own_token = options_.settings.has_token && options_.world_size > 1;
   if (own_token) {
     GW_ASSIGN(options.rpc.token, FindToken({}, IfMissing::kFail));
@@ -171,14 +171,11 @@ absl::StatusOr<std::string> Session::Join(const std::string& invitation) {
 absl::Status Session::StartWorker(const CoordinatorTarget& coordinator) {
   GW_ASSIGN(const auto device, Device::Open(options_.device));
   GW_ASSIGN(const MemoryInfo memory, device->Memory());
-  // A worker checks what is free when it allocates, but cannot see its neighbours about to do so.
-  const bool shares_memory = options_.device.kind == DeviceId::kCpu && share_.local_ranks > 1;
-  WorkerOptions options{
-      .coordinator = coordinator,
-      .name = absl::StrCat("the worker in rank ", options_.rank),
-      .device = options_.device,
-      .memory_bytes = shares_memory ? memory.free / share_.local_ranks : memory.total,
-      .reconnects = false};
+  WorkerOptions options{.coordinator = coordinator,
+                        .name = absl::StrCat("the worker in rank ", options_.rank),
+                        .device = options_.device,
+                        .memory_bytes = memory.total,
+                        .reconnects = false};
   if (options_.world_size > 1) {
     GW_ASSIGN(options.advertise, ListeningHost());
     options.data = Address{options.advertise};
@@ -198,7 +195,7 @@ void Session::Close(std::unique_ptr<Session> session) {
   // others may be waiting for it in code that is not ours.
   static const int registered = on_exit(
       [](int status, void* /*unused*/) {
-        if (status == 0) AwaitClosed(absl::InfiniteDuration());
+        if (status == 0) AwaitClosed();
       },
       nullptr);
   std::ignore = registered;
@@ -210,12 +207,12 @@ void Session::Close(std::unique_ptr<Session> session) {
   }).detach();
 }
 
-void Session::AwaitClosed(absl::Duration timeout) {
+void Session::AwaitClosed() {
   if (!InFirstProcess()) return;
   Lingering& lingering = Lingering::Get();
   const absl::MutexLock lock(&lingering.mutex);
   const auto none = [&] { return lingering.sessions == 0; };
-  lingering.mutex.AwaitWithTimeout(absl::Condition(&none), timeout);
+  lingering.mutex.Await(absl::Condition(&none));
 }
 
 }  // namespace gradweld

@@ -39,7 +39,7 @@ class Session {
   // until they have left too, and holds up a successful exit of the process for as long.
   static void Close(std::unique_ptr<Session> session);
   // Waits for that, for a process that will not exit in the usual way.
-  static void AwaitClosed(absl::Duration timeout);
+  static void AwaitClosed();
 
   ~Session();
 

@@ -44,9 +44,22 @@ struct GroupOptions {
   }
 };
 
+// Each has its own loop in the kernels, which touches only the planes that it needs.
+enum class Variant : uint8_t { kSgd, kSgdMomentum, kAdam, kAmsgrad };
+
+constexpr Variant VariantOf(Rule rule, const GroupOptions& group) {
+  if (rule == Rule::kSgd) return group.momentum == 0 ? Variant::kSgd : Variant::kSgdMomentum;
+  return group.amsgrad ? Variant::kAmsgrad : Variant::kAdam;
+}
+
+constexpr int MomentsOf(Variant variant) {
+  if (variant == Variant::kAmsgrad) return 3;
+  if (variant == Variant::kAdam) return 2;
+  return variant == Variant::kSgdMomentum ? 1 : 0;
+}
+
 constexpr int MomentsNeeded(Rule rule, const GroupOptions& group) {
-  if (rule == Rule::kAdam) return group.amsgrad ? 3 : 2;
-  return rule == Rule::kSgd && group.momentum != 0 ? 1 : 0;
+  return MomentsOf(VariantOf(rule, group));
 }
 
 // What a step decided. The norm is measured only by steps that clip.

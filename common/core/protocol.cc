@@ -13,8 +13,8 @@ static_assert(std::endian::native == std::endian::little, "Links carry little-en
 // Each message's layout is stated once, for both directions.
 template <class Archive>
 void Fields(Archive& archive, Proposal& p) {
-  archive(p.action, p.route, p.local, p.average, p.root, p.clips, p.max_grad_norm, p.groups,
-          p.group_of, p.loss_scale, p.found_inf, p.present, p.steps);
+  archive(p.action, p.name, p.route, p.local, p.average, p.root, p.clips, p.max_grad_norm, p.groups,
+          p.group_of, p.samples, p.loss_scale, p.found_inf, p.present, p.steps);
 }
 
 template <class Archive>

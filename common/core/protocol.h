@@ -9,6 +9,7 @@
 // Between the phases of a clipped step, each lane sends every rank its ExactSum of squares and
 // gets the total back from its source rank. That is left out when only one lane is involved.
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -39,8 +40,15 @@ struct LocalHandles {
   uint64_t found_inf = 0;   // Likewise.
 };
 
+// A few bytes of one weight, by which ranks whose weights differ are noticed.
+struct WeightSample {
+  int32_t tensor = 0;
+  std::array<std::byte, 12> bytes{};
+};
+
 struct Proposal {
   Action action = Action::kAllReduce;
+  std::string name;  // Optional. It must be the same on every rank.
   RouteId route = 0;
   LocalHandles local;
 
@@ -52,6 +60,7 @@ struct Proposal {
   double max_grad_norm = 0;
   std::vector<GroupOptions> groups;
   std::vector<int32_t> group_of;  // For each tensor; -1 if it is no longer optimized.
+  std::vector<WeightSample> samples;
   float loss_scale = 1;
   bool found_inf = false;
   std::vector<uint8_t> present;  // For each tensor: whether this rank has an input for it.

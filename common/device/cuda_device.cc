@@ -70,8 +70,12 @@ absl::StatusOr<Buffer> CudaDevice::Allocate(int64_t size) {
   void* data = nullptr;
   GW_TRY(CudaStatus(cudaMalloc(&data, size), doing.c_str()));
   Buffer buffer = Own(data, size, index_, cudaFree);
-  GW_TRY(CudaStatus(cudaMemsetAsync(data, 0, size, stream_), doing.c_str()));
-  GW_TRY(Synchronize());
+  // On a stream of its own, since the trainer's may be busy for longer than a lease.
+  cudaStream_t aside = nullptr;
+  GW_TRY(CudaStatus(cudaStreamCreateWithFlags(&aside, cudaStreamNonBlocking), doing.c_str()));
+  const absl::Cleanup destroy = [aside] { cudaStreamDestroy(aside); };
+  GW_TRY(CudaStatus(cudaMemsetAsync(data, 0, size, aside), doing.c_str()));
+  GW_TRY(CudaStatus(cudaStreamSynchronize(aside), doing.c_str()));
   return buffer;
 }
 

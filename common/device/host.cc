@@ -52,6 +52,14 @@ std::optional<int64_t> Either(std::optional<int64_t> version2, std::optional<int
   return version2 ? version2 : version1;
 }
 
+std::string NamespaceIdentity(const std::string& kind) {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code ignored;
+  return HostName() + "/" + boot + "/" +
+         fs::read_symlink("/proc/self/ns/" + kind, ignored).string();
+}
+
 }  // namespace
 
 int CpuAllowance::Cores() const {
@@ -103,11 +111,12 @@ std::string HostName() {
   return name.data();
 }
 
-std::string HostIdentity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::error_code ignored;
-  return HostName() + "/" + boot + "/" + fs::read_symlink("/proc/self/ns/net", ignored).string();
+std::string HostIdentity() { return NamespaceIdentity("net"); }
+
+std::string MemoryIdentity() {
+  std::string identity = NamespaceIdentity("cgroup");
+  for (const fs::path& group : ControlGroups("/", "memory")) identity += group.filename();
+  return identity;
 }
 
 }  // namespace gradweld

@@ -28,4 +28,7 @@ std::string HostName();
 // Equal for processes that can reach each other on loopback.
 std::string HostIdentity();
 
+// Equal for processes in one control group of one host.
+std::string MemoryIdentity();
+
 }  // namespace gradweld

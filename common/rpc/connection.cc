@@ -40,6 +40,9 @@ absl::Status Refusal(const CoordinatorTarget& target, const grpc::Status& status
         absl::StrCat(target.Describe(), " refused the token from ", target.token.origin,
                      ". Set GRADWELD_TOKEN to the token that the coordinator was started with."));
   }
+  if (status.error_code() == grpc::UNIMPLEMENTED) {
+    return absl::InvalidArgumentError(target.address + " is not a gradweld coordinator");
+  }
   return absl::UnavailableError(absl::StrCat("cannot reach ", target.Describe(), " (",
                                              status.error_message(),
                                              "). Check the address, and that it is running."));

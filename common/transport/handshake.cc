@@ -63,8 +63,16 @@ absl::StatusOr<Descriptor> ReceiveWelcome(int socket) {
 }
 
 void TuneForLink(int socket) {
-  const int on = 1;
-  setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  const auto set = [&](int level, int option, int value) {
+    setsockopt(socket, level, option, &value, sizeof value);
+  };
+  set(IPPROTO_TCP, TCP_NODELAY, 1);
+  // Heartbeats cannot see a cut between a rank and a worker that both still reach the coordinator.
+  // The limit also applies to a peer that takes no data, so it is well above a lease.
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, 10);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, 2);
+  set(IPPROTO_TCP, TCP_USER_TIMEOUT, 20'000);
 }
 
 }  // namespace gradweld

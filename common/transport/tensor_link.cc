@@ -31,6 +31,10 @@ class StagedLink final : public Link {
     if (lends()) inner_.Release();
   }
 
+  int64_t buffer_bytes() const override {
+    return lends() ? 0 : inner_.buffer_bytes() + 2 * window();
+  }
+
  private:
   bool Check(const absl::Status& status) { return status.ok() || Fail(status); }
   bool Forward(bool done) { return done || Fail(inner_.status()); }

@@ -48,7 +48,8 @@ absl::Status Cluster::Enroll(PeerId peer, const v1::WorkerInfo& info) {
   }
   state_.workers[peer].info = info;
   state_.outbox.To(peer).set_enrolled(peer);
-  Log(severity_, absl::StrCat(info.name(), " enrolled with ", FormatBytes(info.memory_bytes())));
+  Note(Severity::kInfo,
+       absl::StrCat(info.name(), " enrolled with ", FormatBytes(info.memory_bytes())));
   return absl::OkStatus();
 }
 
@@ -66,7 +67,7 @@ absl::Status Cluster::Join(PeerId peer, const v1::Join& join, absl::Time now) {
   if (id == 0) {
     id = ++last_job_;
     jobs_.try_emplace(id, id, RandomHex(32), join, state_, now);
-    Log(severity_, absl::StrCat("job ", id, " began, with world size ", join.world_size()));
+    Note(Severity::kInfo, absl::StrCat("job ", id, " began, with world size ", join.world_size()));
   }
   Job& job = jobs_.at(id);
   GW_TRY(job.CheckVacancy(join));
@@ -76,6 +77,7 @@ absl::Status Cluster::Join(PeerId peer, const v1::Join& join, absl::Time now) {
 }
 
 void Cluster::FromWorker(PeerId peer, const v1::Report& report) {
+  if (report.has_leave()) return Lose(peer, "was stopped", Severity::kInfo);
   WorkerRecord& worker = state_.workers.at(peer);
   if (report.has_worker_heartbeat()) {
     worker.stats = report.worker_heartbeat().stats();
@@ -96,10 +98,10 @@ void Cluster::Settle(JobId id, const absl::Status& outcome) {
   v1::ClusterCounters& counters = state_.counters;
   if (outcome.ok()) {
     counters.set_jobs_finished(counters.jobs_finished() + 1);
-    Log(severity_, absl::StrCat("job ", id, " finished"));
+    Note(Severity::kInfo, absl::StrCat("job ", id, " finished"));
   } else {
     counters.set_jobs_failed(counters.jobs_failed() + 1);
-    Log(severity_, absl::StrCat("job ", id, " failed: ", outcome.message()));
+    Note(Severity::kError, absl::StrCat("job ", id, " failed: ", outcome.message()));
   }
   std::erase_if(peers_, [&](const auto& entry) { return entry.second.job == id; });
   job_by_name_.erase(job.name());
@@ -108,7 +110,7 @@ void Cluster::Settle(JobId id, const absl::Status& outcome) {
 
 void Cluster::Disconnected(PeerId peer) { Lose(peer, "exited or was killed"); }
 
-void Cluster::Lose(PeerId peer, const std::string& how) {
+void Cluster::Lose(PeerId peer, const std::string& how, Severity severity) {
   const auto found = peers_.find(peer);
   if (found == peers_.end()) return;
   const Peer lost = found->second;
@@ -118,7 +120,7 @@ void Cluster::Lose(PeerId peer, const std::string& how) {
   }
   if (const auto worker = state_.workers.find(peer); worker != state_.workers.end()) {
     const std::string loss = absl::StrCat(Printable(worker->second.info.name()), " ", how);
-    Log(severity_, loss);
+    Note(severity, loss);
     for (const JobId id : KeysOf(jobs_)) {
       if (!jobs_.at(id).Uses(peer)) continue;
       Settle(id, absl::UnavailableError(loss + ", and its part of the job's state is lost"));

@@ -13,8 +13,8 @@ namespace gradweld {
 // Not thread-safe. It takes the time as an argument, and its effects wait in the Outbox.
 class Cluster {
  public:
-  // Workers and jobs that come and go are logged at `severity`.
-  explicit Cluster(Severity severity = Severity::kDebug) : severity_(severity) {}
+  // A quiet one logs only at debug level, for trainers that will raise its errors themselves.
+  explicit Cluster(bool quiet = true) : quiet_(quiet) {}
 
   PeerId Connected(absl::Time now);
   void Received(PeerId peer, const v1::Report& report, absl::Time now);
@@ -45,10 +45,14 @@ class Cluster {
   void FromWorker(PeerId peer, const v1::Report& report);
   // Ends the job if `outcome` is an error or all of its ranks have left.
   void Settle(JobId id, const absl::Status& outcome);
-  void Lose(PeerId peer, const std::string& how);
+  void Lose(PeerId peer, const std::string& how, Severity severity = Severity::kWarning);
   void Dismiss(PeerId peer, const absl::Status& reason);
 
-  const Severity severity_;
+  void Note(Severity severity, const std::string& text) const {
+    Log(quiet_ ? Severity::kDebug : severity, text);
+  }
+
+  const bool quiet_;
   ClusterState state_;
   std::map<PeerId, Peer> peers_;
   std::map<JobId, Job> jobs_;

@@ -70,17 +70,27 @@ absl::StatusOr<RouteBook::Entry*> RouteBook::Create(int rank, RouteSpec spec) {
   entry = {.route = std::move(route), .first_rank = rank, .added_bytes = placement.state_bytes};
   Reserve(entry, 1);
 
-  const v1::Route proto = ToProto(entry.route);
-  for (const Assignment& assignment : assignments_) {
-    v1::InstallRoute& install = *cluster_.outbox.To(assignment.worker).mutable_install_route();
-    install.set_job(job_);
-    *install.mutable_route() = proto;
-    entry.installing.insert(assignment.worker);
-  }
+  Install(entry);
   v1::ClusterCounters& counters = cluster_.counters;
   counters.set_routes_sealed(counters.routes_sealed() + 1);
   counters.set_fusion_groups_sealed(counters.fusion_groups_sealed() + std::ssize(groups));
   return &entry;
+}
+
+void RouteBook::Install(Entry& entry) {
+  const auto pool_of = [&](size_t i) {
+    return cluster_.workers.at(assignments_[i].worker).info.memory_pool();
+  };
+  std::map<std::string, int64_t> pools;
+  for (size_t i = 0; i < assignments_.size(); ++i) pools[pool_of(i)] += entry.added_bytes[i];
+  const v1::Route proto = ToProto(entry.route);
+  for (size_t i = 0; i < assignments_.size(); ++i) {
+    v1::InstallRoute& install = *cluster_.outbox.To(assignments_[i].worker).mutable_install_route();
+    install.set_job(job_);
+    *install.mutable_route() = proto;
+    if (!pool_of(i).empty()) install.set_neighbours_bytes(pools[pool_of(i)] - entry.added_bytes[i]);
+    entry.installing.insert(assignments_[i].worker);
+  }
 }
 
 void RouteBook::Installed(PeerId worker, RouteId route, const absl::Status& outcome) {

@@ -46,6 +46,7 @@ class RouteBook {
 
   absl::Status CheckExtendsParameters(int rank, const RouteSpec& spec) const;
   absl::StatusOr<Entry*> Create(int rank, RouteSpec spec);
+  void Install(Entry& entry);
   void Reserve(const Entry& entry, int sign);
   void Answer(PeerId peer, const Entry& entry);
   void Refuse(PeerId peer, const absl::Status& error);

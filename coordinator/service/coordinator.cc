@@ -6,7 +6,7 @@ namespace gradweld {
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
     const CoordinatorOptions& options) {
-  std::unique_ptr<Coordinator> self(new Coordinator(options.log_severity));
+  std::unique_ptr<Coordinator> self(new Coordinator(options.quiet));
   Coordinator* const coordinator = self.get();
   if (options.metrics) {
     GW_ASSIGN(self->metrics_, MetricsServer::Create(*options.metrics, [coordinator] {

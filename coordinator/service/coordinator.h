@@ -16,7 +16,7 @@ namespace gradweld {
 struct CoordinatorOptions {
   RpcServer::Options rpc;
   std::optional<Address> metrics;
-  Severity log_severity = Severity::kInfo;
+  bool quiet = false;  // See Cluster.
 };
 
 // Puts a Cluster behind gRPC, a clock and a Prometheus endpoint.
@@ -32,7 +32,7 @@ class Coordinator final : private CoordinatorHandler {
   v1::ClusterStatus GetStatus() override;
 
  private:
-  explicit Coordinator(Severity severity) : cluster_(severity) {}
+  explicit Coordinator(bool quiet) : cluster_(quiet) {}
 
   PeerId Connected(std::shared_ptr<PeerStream> stream) override;
   void Received(PeerId peer, const v1::Report& report) override;

@@ -6,6 +6,7 @@
 #include "common/core/text.h"
 #include "common/telemetry/log.h"
 #include "node/program/commands.h"
+#include "node/program/toml_config.h"
 
 namespace gradweld {
 namespace {
@@ -59,9 +60,12 @@ CLI::App& AddCommand(CLI::App& app, const char* name, const char* help,
 int Main(int argc, char** argv) {
   CLI::App app("Runs PyTorch's optimizer step on a cluster of workers.", "gradweld");
   app.set_version_flag("--version", GRADWELD_VERSION);
-  app.require_subcommand(1)->fallthrough()->allow_config_extras(CLI::config_extras_mode::error);
-  app.set_config("--config", "", "A TOML file of flags, with a [section] for each command")
-      ->envname("GRADWELD_CONFIG");
+  app.require_subcommand(0, 1)->fallthrough()->config_formatter(std::make_shared<TomlConfig>(app));
+  const char* variable =
+      std::getenv("GRADWELD_CONFIG");  // CLI11 reads the file before any variable.
+  const std::string config = variable == nullptr ? "" : variable;
+  app.set_config("--config", config, "A TOML file of flags, with a [section] for each command",
+                 !config.empty());
   CommonFlags common;
   Add(app, "--token-file", common.token_file, "PATH",
       "The cluster's token; by default GRADWELD_TOKEN, else ~/.config/gradweld/token");
@@ -101,6 +105,7 @@ int Main(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kMisused;
   }

@@ -34,20 +34,26 @@ uint64_t AddressOf(nb::handle tensor) {
 }
 
 // Waits until the operation is done, since it uses the caller's tensors. If a signal handler raises
-// meanwhile, that is returned; and if other ranks have yet to arrive, the job is given up.
+// meanwhile, that is returned. The job is given up if other ranks have yet to arrive, or if a
+// handler raises again.
 std::optional<nb::python_error> AwaitDone(Client& client, const Handle& handle) {
-  try {
-    AwaitInterruptibly(handle, absl::InfiniteDuration());
-    return std::nullopt;
-  } catch (nb::python_error& interrupt) {
-    const nb::gil_scoped_release release;
-    if (!handle.WaitFor(absl::Seconds(1)) && !handle.agreed()) client.Abort("was interrupted");
-    handle.WaitFor(absl::InfiniteDuration());
-    return std::move(interrupt);
+  std::optional<nb::python_error> interrupt;
+  while (true) {
+    try {
+      AwaitInterruptibly(handle, absl::InfiniteDuration());
+      return interrupt;
+    } catch (nb::python_error& raised) {
+      const bool again = interrupt.has_value();
+      interrupt.emplace(std::move(raised));
+      const nb::gil_scoped_release release;
+      if (!handle.WaitFor(absl::Seconds(1)) && (again || !handle.agreed()))
+        client.Abort("was interrupted");
+    }
   }
 }
 
-// The parameters whose state is on the workers, in the order of the job's Route.
+// The parameters whose state is on the workers, in the order of the job's Route. Python keeps
+// them alive, where its garbage collector can see that.
 class ParameterTable {
  public:
   ParameterTable(const SharedSession& session, const std::string& rule)
@@ -56,6 +62,10 @@ class ParameterTable {
         mark_changed_(nb::module_::import_("torch.autograd.graph").attr("increment_version")) {}
 
   int MomentsFor(const nb::dict& group) const { return MomentsNeeded(rule_, OptionsOf(group)); }
+
+  const std::vector<nb::handle>& parameters() const { return parameters_; }
+  // Whether steps may clip. The first Append settles that.
+  std::optional<bool> clips() const { return route_ ? std::optional(clips_) : std::nullopt; }
 
   void Append(const nb::list& parameters, const std::vector<int>& moments, bool clips) {
     std::vector<TensorSpec> specs = route_ ? route_->spec.tensors : std::vector<TensorSpec>();
@@ -71,7 +81,7 @@ class ParameterTable {
     clips_ = clips;
     for (const nb::handle parameter : parameters) {
       index_[parameter.ptr()] = static_cast<int>(parameters_.size());
-      parameters_.push_back(nb::borrow(parameter));
+      parameters_.push_back(parameter);
     }
   }
 
@@ -89,16 +99,26 @@ class ParameterTable {
       WithoutGil([&] { RunOnTorchThreads([&](int thread) { handle.Lend(thread); }); });
     }
     std::optional<nb::python_error> interrupt = AwaitDone(*client, handle);
-    if (handle.Wait().ok()) Publish(handle.active(), reading);
+    if (handle.Wait().ok()) {
+      last_step_clipped_ = max_grad_norm.has_value();
+      report_.reset();
+      Publish(handle.active(), reading);
+    }
     if (interrupt) throw std::move(*interrupt);
+    // A rank that raises leaves the job a moment before it exits. Launchers show the error of the
+    // first process to exit, and that should be the cause.
+    if (absl::IsUnavailable(handle.Wait()))
+      WithoutGil([&] { client->AwaitEnd(absl::Seconds(3)).IgnoreError(); });
     Check(handle.Wait());
     return true;
   }
 
-  std::tuple<float, float, bool> ReadReport() const {
-    const StepReport report =
-        Run([&](Client& client) { return client.ReadReport(route_); }).report();
-    return {report.grad_norm, report.clip_factor, report.skipped != 0};
+  // The last step's norm, clip factor and skip flag, fetched once.
+  std::optional<std::tuple<std::optional<float>, float, bool>> ReadReport() {
+    if (!last_step_clipped_) return std::nullopt;
+    if (!report_) report_ = Run([&](Client& client) { return client.ReadReport(route_); }).report();
+    return std::tuple(*last_step_clipped_ ? std::optional(report_->grad_norm) : std::nullopt,
+                      report_->clip_factor, report_->skipped != 0);
   }
 
   // `planes` has, for each parameter, a contiguous float32 CPU tensor or None for each plane.
@@ -200,7 +220,9 @@ class ParameterTable {
     mark_changed_(changed);
   }
 
-  static StateView ViewOf(const nb::list& planes, std::vector<int64_t> steps) {
+  StateView ViewOf(const nb::list& planes, std::vector<int64_t> steps) const {
+    if (!route_ || planes.size() != parameters_.size())
+      throw nb::value_error("expected planes for each parameter");
     StateView view{.steps = std::move(steps)};
     for (const nb::handle tensors : planes) {
       auto& addresses = view.planes.emplace_back();
@@ -227,7 +249,9 @@ class ParameterTable {
   const nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
   std::shared_ptr<const Route> route_;
   bool clips_ = false;
-  std::vector<nb::object> parameters_;
+  std::optional<bool> last_step_clipped_;
+  std::optional<StepReport> report_;
+  std::vector<nb::handle> parameters_;
   std::unordered_map<PyObject*, int> index_;
 };
 
@@ -237,6 +261,8 @@ void DefineOptimizer(nb::module_& module) {
   nb::class_<ParameterTable>(module, "ParameterTable")
       .def(nb::init<const SharedSession&, const std::string&>(), nb::keep_alive<1, 2>())
       .def("moments_for", &ParameterTable::MomentsFor)
+      .def("parameters", &ParameterTable::parameters)
+      .def_prop_ro("clips", &ParameterTable::clips)
       .def("append", &ParameterTable::Append)
       .def("step", &ParameterTable::Step, nb::arg("groups"), nb::arg("max_grad_norm").none(),
            nb::arg("loss_scale").none(), nb::arg("found_inf").none(), nb::arg("stream"))

@@ -26,23 +26,29 @@ std::vector<Tensor> TensorsOf(const nb::list& objects) {
 
 struct Work {
   Handle handle;
-  std::weak_ptr<Client> client;
+  nb::object session;
 
   bool Wait(std::optional<double> seconds) const {
-    const std::shared_ptr<Client> alive = client.lock();  // Without it, the operation is done.
-    if (!AwaitInterruptibly(handle, seconds ? absl::Seconds(*seconds) : absl::InfiniteDuration())) {
-      return false;
+    auto& shared = nb::cast<SharedSession&>(session);
+    if (!handle.done()) {
+      const std::shared_ptr<Client> alive = shared.client();
+      const absl::Duration limit = seconds ? absl::Seconds(*seconds) : absl::InfiniteDuration();
+      if (!AwaitInterruptibly(handle, limit)) return false;
     }
+    shared.DropFinished();
     Check(handle.Wait());
     return true;
   }
 };
 
 template <class Submit>
-Work Start(const SharedSession& session, const nb::list& objects, Submit submit) {
+Work Start(SharedSession& session, const nb::list& objects, Submit submit) {
+  session.DropFinished();
   const std::shared_ptr<Client> client = session.client();
   const std::vector<Tensor> tensors = TensorsOf(objects);
-  return {Unwrap(WithoutGil([&] { return submit(*client, tensors); })), client};
+  const Handle handle = Unwrap(WithoutGil([&] { return submit(*client, tensors); }));
+  session.Guard(handle, objects);
+  return {handle, nb::find(session)};
 }
 
 }  // namespace
@@ -81,9 +87,19 @@ std::shared_ptr<Client> SharedSession::client() const {
 
 void SharedSession::Close() {
   std::shared_ptr<Session> session = std::move(session_);
-  const nb::gil_scoped_release release;
-  if (session && session->usable()) session->client().Leave();
-  session.reset();
+  WithoutGil([&] {
+    if (session && session->usable()) session->client().Leave();
+    session.reset();
+  });
+  DropFinished();
+}
+
+// Freeing a tensor can run Python code that comes back here, so the queue is settled first.
+void SharedSession::DropFinished() {
+  while (!guarded_.empty() && guarded_.front().first.done()) {
+    const nb::object tensors = std::move(guarded_.front().second);
+    guarded_.pop_front();
+  }
 }
 
 bool AwaitInterruptibly(const Handle& handle, absl::Duration timeout) {
@@ -117,15 +133,17 @@ void DefineSession(nb::module_& module) {
       .def(nb::init<const TrainerSettings&, int, int, const std::string&, nb::handle,
                     const std::string&>())
       .def("all_reduce",
-           [](const SharedSession& self, const nb::list& objects, bool average, uint64_t stream) {
+           [](SharedSession& self, const nb::list& objects, bool average, const std::string& name,
+              uint64_t stream) {
              return Start(self, objects, [&](Client& client, const auto& tensors) {
-               return client.AllReduce(tensors, average, stream);
+               return client.AllReduce(tensors, average, {name, stream});
              });
            })
       .def("broadcast",
-           [](const SharedSession& self, const nb::list& objects, int root, uint64_t stream) {
+           [](SharedSession& self, const nb::list& objects, int root, const std::string& name,
+              uint64_t stream) {
              return Start(self, objects, [&](Client& client, const auto& tensors) {
-               return client.Broadcast(tensors, root, stream);
+               return client.Broadcast(tensors, root, {name, stream});
              });
            })
       .def("status",
@@ -135,9 +153,7 @@ void DefineSession(nb::module_& module) {
            })
       .def("close", &SharedSession::Close);
 
-  module.def(
-      "await_closed", [](double seconds) { Session::AwaitClosed(absl::Seconds(seconds)); },
-      nb::call_guard<nb::gil_scoped_release>());
+  module.def("await_closed", &Session::AwaitClosed, nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace gradweld::python

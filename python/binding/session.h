@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,7 +20,14 @@ class SharedSession {
   std::shared_ptr<Client> client() const;
   void Close();
 
+  // Keeps `tensors` alive while the operation may touch them, even if Python drops its Handle.
+  void Guard(const Handle& handle, nb::object tensors) {
+    guarded_.emplace_back(handle, std::move(tensors));
+  }
+  void DropFinished();
+
  private:
+  std::deque<std::pair<Handle, nb::object>> guarded_;  // Outlives the session.
   std::shared_ptr<Session> session_;
 };
 

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from gradweld import _native
 from gradweld._rendezvous import Ranks
-from gradweld.client import FLOATING_TYPES, Client
+from gradweld.client import Client
 
 State = collections.defaultdict[Tensor, dict[str, Any]]
 
 _MASTER_KEY = "master"
 _MOMENT_KEYS = {"adam": ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), "sgd": ("momentum_buffer",)}
 _MAX_MOMENTS = 3
+_GROUP_KEYS = {"adam": ("lr", "betas", "eps"), "sgd": ("lr", "momentum", "dampening")}
+_ADAM_KEYS = {"step", "exp_avg", "exp_avg_sq"}
 
 
 class _Entry(NamedTuple):
@@ -30,77 +32,101 @@ class Shards:
         self.client = Client(None, device, ranks)
         self.table = _native.ParameterTable(self.client.session, rule)
         self._rule = rule
-        self._entries: dict[Tensor, _Entry] = {}
-        self._clips: bool | None = None  # Settled by the first parameters.
+        # Whatever has been offered to the table, which says what it took. This keeps them alive.
+        self._offered: dict[Tensor, _Entry] = {}
+        # What was loaded but is not the workers' to hold, such as a wrapper's own keys.
+        self._aside: dict[Tensor, dict[str, Any]] = {}
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._entries
+    def held(self) -> dict[Tensor, _Entry]:
+        return {p: self._offered[p] for p in self.table.parameters()}
 
     def wanted(self, groups: list[dict[str, Any]], state: State) -> dict[Tensor, _Entry]:
         """The parameters that need state. Those that have always been frozen cost nothing."""
-        entries = {}
+        held, entries = self.held(), {}
         for group in groups:
+            for key in _GROUP_KEYS[self._rule]:
+                if key not in group:
+                    raise KeyError(f"a parameter group has no {key}: is it another optimizer's?")
             moments = self.table.moments_for(group)
             for p in group["params"]:
-                if p.requires_grad or p.grad is not None or p in self._entries or state.get(p):
-                    held = sum(
-                        state.get(p, {}).get(k) is not None for k in _MOMENT_KEYS[self._rule]
-                    )
-                    entries[p] = _Entry(p.shape, p.dtype, max(moments, held))
+                values = state.get(p, {})
+                if p.requires_grad or p.grad is not None or p in held or values:
+                    loaded = sum(values.get(key) is not None for key in _MOMENT_KEYS[self._rule])
+                    entries[p] = _Entry(p.shape, p.dtype, max(moments, loaded))
         return entries
 
-    def can_hold(self, wanted: dict[Tensor, _Entry], clips: bool) -> bool:
-        """False if parameters were moved or cast, or need more state than they were given."""
+    def misfit(self, wanted: dict[Tensor, _Entry], clips: bool) -> str | None:
+        """Why these parameters need a new job, if they do."""
+        held = self.held()
         for p, entry in wanted.items():
-            held = self._entries.get(p, entry)
-            if (
-                p.device != self.client.device
-                or held[:2] != entry[:2]
-                or held.moments < entry.moments
-            ):
-                return False
-        return not (clips and self._clips is False)
+            before = held.get(p, entry)
+            if p.device != self.client.device or before[:2] != entry[:2]:
+                return "a parameter was moved, cast or resized"
+            if before.moments < entry.moments:
+                return "amsgrad or momentum was turned on"
+        if clips and self.table.clips is False:
+            return "max_grad_norm was turned on"
+        unused = sum(entry.shape.numel() for p, entry in held.items() if p not in wanted)
+        if unused > sum(entry.shape.numel() for entry in wanted.values()) / 4:
+            return "parameters were removed"
+        return None
 
     def hold(self, wanted: dict[Tensor, _Entry], clips: bool) -> None:
-        new = {p: entry for p, entry in wanted.items() if p not in self._entries}
-        if not new and self._clips is not None:
+        held, settled = self.held(), self.table.clips
+        new = {p: entry for p, entry in wanted.items() if p not in held}
+        if not new and settled is not None:
             return
         if self.client.device.type == "cuda":
             torch.cuda.empty_cache()  # Memory that torch only caches is otherwise not free.
-        clips = clips if self._clips is None else self._clips
-        self.table.append(list(new), [entry.moments for entry in new.values()], clips)
-        self._entries.update(new)
-        self._clips = clips
+        self._offered.update(new)
+        moments = [entry.moments for entry in new.values()]
+        self.table.append(list(new), moments, clips if settled is None else settled)
 
     @torch.inference_mode(False)
     def read(self) -> State:
         """A copy of the state in host memory. This rank needs no other for it."""
+        held = self.held()
         copies = [
             {key: torch.empty(e.shape, dtype=torch.float32, device="cpu") for key in self._keys(e)}
-            for e in self._entries.values()
+            for e in held.values()
         ]
         steps = self.table.read_state(list(map(self._in_plane_order, copies)))
         state: State = collections.defaultdict(dict)
-        for p, values, step in zip(self._entries, copies, steps, strict=True):
+        for p, values, step in zip(held, copies, steps, strict=True):
             if step == 0:  # SGD without momentum counts no steps, but may have a master copy.
                 values = {k: t for k, t in values.items() if k == _MASTER_KEY and t.any()}
             elif self._rule == "adam":
                 values = {"step": torch.tensor(step, dtype=torch.float32, device="cpu"), **values}
             if values:
                 state[p] = values
+        for p, values in self._aside.items():
+            state[p].update(values)
         return state
 
     def load(self, state: State) -> None:
         """Replaces all of the state. Every rank must load the same."""
+        held = self.held()
         planes, steps = [], []
-        for p, entry in self._entries.items():
+        for p, entry in held.items():
             values = state.get(p, {})
             tensors = {key: _plane(values, key, entry.shape) for key in self._keys(entry)}
             planes.append(self._in_plane_order(tensors))
-            seeded = values.get("momentum_buffer") is not None
-            steps.append(int(values.get("step", 0)) if self._rule == "adam" else int(seeded))
+            steps.append(self._steps_in(values))
         self.table.load_state(planes, steps)
+        own = {*_MOMENT_KEYS[self._rule], _MASTER_KEY, *(["step"] if self._rule == "adam" else [])}
+        others = (
+            (p, {k: v for k, v in values.items() if p not in held or k not in own})
+            for p, values in state.items()
+        )
+        self._aside = {p: values for p, values in others if values}
+
+    def _steps_in(self, values: dict[str, Any]) -> int:
+        if self._rule == "sgd":
+            return int(values.get("momentum_buffer") is not None)
+        missing = _ADAM_KEYS - values.keys()
+        if missing and missing != _ADAM_KEYS:
+            raise KeyError(f"a parameter's state has no {min(missing)}")
+        return int(values.get("step", 0))
 
     def _keys(self, entry: _Entry) -> list[str]:
         master = [] if entry.dtype == torch.float32 else [_MASTER_KEY]
@@ -109,20 +135,6 @@ class Shards:
     def _in_plane_order(self, tensors: dict[str, Tensor]) -> list[Tensor | None]:
         moments = [tensors.get(key) for key in _MOMENT_KEYS[self._rule]]
         return [*moments, *[None] * (_MAX_MOMENTS - len(moments)), tensors.get(_MASTER_KEY)]
-
-
-def device_of(parameters: list[Tensor]) -> torch.device:
-    """Checks that the workers can update these parameters, and returns their device."""
-    for p in parameters:
-        if p.dtype not in FLOATING_TYPES:
-            raise TypeError(f"gradweld updates float32, bfloat16 and float16, not {p.dtype}")
-    devices = {p.device for p in parameters}
-    if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
-        raise ValueError(
-            "an optimizer's parameters must all be on the CPU or all on one GPU, but these are on "
-            + " and ".join(sorted(map(str, devices)))
-        )
-    return devices.pop() if devices else torch.device("cpu")
 
 
 def _plane(values: dict[str, Any], key: str, shape: torch.Size) -> Tensor:

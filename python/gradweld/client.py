@@ -1,21 +1,19 @@
 """One rank's connection to a job, and its collectives."""
 
-import collections
 import functools
 import json
 import multiprocessing.util
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from gradweld import _native
 from gradweld._rendezvous import Ranks, Rendezvous
+from gradweld._tensors import check_writable
 from gradweld.errors import DeadlineError
-
-FLOATING_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _Tensors = Tensor | Sequence[Tensor]
 
@@ -64,32 +62,29 @@ class Client:
             rendezvous.gather,
             rendezvous.host,
         )
-        # Keeps tensors alive while workers may write to them, even if their Handle is dropped.
-        self._unfinished: collections.deque[Handle] = collections.deque()
         # Unlike weakref's finalizer, this also runs when a multiprocessing child ends.
-        self._close = multiprocessing.util.Finalize(
-            self, _close, (self.session, self._unfinished), exitpriority=1
-        )
-        _linger_at_exit(os.getpid())
+        self._close = multiprocessing.util.Finalize(self, self.session.close, exitpriority=0)
+        if self.world_size > 1 and multiprocessing.parent_process() is not None:
+            _linger_in_os_exit()
 
-    def all_reduce(self, tensors: _Tensors, op: str = "sum") -> Handle:
+    def all_reduce(self, tensors: _Tensors, op: str = "sum", name: str = "") -> Handle:
         """Replaces each tensor by its "sum" or "avg" over the ranks. A list is one operation."""
         if op not in ("sum", "avg"):
             raise ValueError(f"op must be 'sum' or 'avg', not {op!r}")
-        for tensor in _as_list(tensors):
-            if tensor.dtype not in FLOATING_TYPES:
-                raise TypeError(
-                    f"all_reduce takes float32, bfloat16 or float16, not {tensor.dtype}"
-                )
-        return self._start(
-            tensors, lambda t: self.session.all_reduce(t, op == "avg", self.stream())
+        pairs = self._pairs(tensors)
+        check_writable([tensor for tensor, _ in pairs])
+        written = [tensor for _, tensor in pairs]
+        return Handle(
+            self.session.all_reduce(written, op == "avg", name, self.stream()), tensors, pairs
         )
 
-    def broadcast(self, tensors: _Tensors, root: int = 0) -> Handle:
+    def broadcast(self, tensors: _Tensors, root: int = 0, name: str = "") -> Handle:
         """Replaces each tensor by rank `root`'s. A list is one operation."""
         if not 0 <= root < self.world_size:
             raise ValueError(f"root must be from 0 to {self.world_size - 1}, not {root}")
-        return self._start(tensors, lambda t: self.session.broadcast(t, root, self.stream()))
+        pairs = self._pairs(tensors)
+        written = [tensor for _, tensor in pairs]
+        return Handle(self.session.broadcast(written, root, name, self.stream()), tensors, pairs)
 
     def status(self) -> Any:
         """The cluster's workers and jobs, as `gradweld status --json` gives them."""
@@ -110,13 +105,14 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, tensors: _Tensors, submit: Callable[[list[Tensor]], _native.Work]) -> Handle:
-        while self._unfinished and self._unfinished[0].done():
-            self._unfinished.popleft()
-        pairs = [(t, self._reachable(t)) for t in _as_list(tensors)]
-        handle = Handle(submit([written for _, written in pairs]), tensors, pairs)
-        self._unfinished.append(handle)
-        return handle
+    def _pairs(self, tensors: _Tensors) -> list[tuple[Tensor, Tensor]]:
+        items = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        for item in items:
+            if not isinstance(item, Tensor):
+                raise TypeError(
+                    f"expected a tensor or a list of tensors, not {type(item).__name__}"
+                )
+        return [(tensor, self._reachable(tensor)) for tensor in dict.fromkeys(items)]
 
     def _reachable(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device and tensor.is_contiguous():
@@ -138,21 +134,14 @@ def connect(
     return Client(address, torch.device(device), ranks)
 
 
-def _as_list(tensors: _Tensors) -> list[Tensor]:
-    items = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    for item in items:
-        if not isinstance(item, Tensor):
-            raise TypeError(f"expected a tensor or a list of tensors, not {type(item).__name__}")
-    return items
-
-
-def _close(session: _native.Session, unfinished: collections.deque[Handle]) -> None:
-    session.close()
-    unfinished.clear()
-
-
 @functools.cache
-def _linger_at_exit(pid: int) -> None:
-    # A forked multiprocessing child skips the C exit handlers, where a rank waits for the others.
-    if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, _native.await_closed, (3.0,), exitpriority=0)
+def _linger_in_os_exit() -> None:
+    """An embedded rank waits for the others in a C exit handler, which a forked child skips."""
+    exit_now = os._exit
+
+    def exit_after_the_others(status: int) -> NoReturn:
+        if status == 0:
+            _native.await_closed()
+        exit_now(status)
+
+    os._exit = exit_after_the_others

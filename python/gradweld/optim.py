@@ -1,6 +1,7 @@
 """torch.optim's AdamW, Adam and SGD, with their state and arithmetic on gradweld's workers."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from gradweld._rendezvous import Ranks
-from gradweld._shards import Shards, State, device_of
-from gradweld.errors import InvalidArgumentError
+from gradweld._shards import Shards, State
+from gradweld._tensors import check_writable, device_of
+from gradweld.errors import Error, InvalidArgumentError
 
 __all__ = ["SGD", "Adam", "AdamW", "StepReport"]
 
@@ -38,8 +40,7 @@ class _Sharded(torch.optim.Optimizer):
     _on_workers = False
     _in_dict = True
     _as_read: "_Fingerprint"
-    _report: StepReport | None = None
-    _unread_report: tuple[Shards, bool] | None = None
+    _earlier_report: StepReport | None = None  # Of a job that has since been replaced.
 
     def __init__(
         self,
@@ -84,6 +85,10 @@ class _Sharded(torch.optim.Optimizer):
         for key in ("differentiable", "capturable"):
             if isinstance(param_group, dict) and param_group.get(key, self.defaults.get(key)):
                 raise ValueError(f"gradweld's optimizers do not support {key}=True")
+        if isinstance(param_group, dict) and "max_grad_norm" in param_group:
+            raise ValueError(
+                "max_grad_norm belongs to the optimizer: there is one norm over all groups"
+            )
         super().add_param_group(param_group)
         try:
             self._start_from_rank_zero(self.param_groups[-1]["params"])
@@ -108,12 +113,8 @@ class _Sharded(torch.optim.Optimizer):
     @property
     def last_step(self) -> StepReport | None:
         """None before the first step. On a GPU, reading it waits for that step."""
-        if self._unread_report is not None:
-            shards, clipped = self._unread_report
-            norm, factor, skipped = shards.table.read_report()
-            self._report = StepReport(norm if clipped else None, factor, skipped)
-            self._unread_report = None
-        return self._report
+        report = None if self._shards is None else self._shards.table.read_report()
+        return self._earlier_report if report is None else StepReport(*report)
 
     @property
     def state(self) -> State:
@@ -166,8 +167,10 @@ class _Sharded(torch.optim.Optimizer):
         return self._connected().client.status()
 
     def close(self) -> None:
-        """Leaves the job and gives up the state now, rather than at collection or exit."""
+        """Leaves the job now, rather than at collection or exit. The state cannot be read after."""
         if self._shards is not None:
+            with contextlib.suppress(Error):
+                self._shards.table.read_report()
             self._shards.client.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -187,7 +190,7 @@ class _Sharded(torch.optim.Optimizer):
         if self._shards is None or self._shards.client.world_size == 1:
             return
         try:
-            self._shards.client.broadcast(list(dict.fromkeys(parameters))).result()
+            self._shards.client.broadcast(parameters).result()
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"the ranks' models differ: {error}") from None
 
@@ -197,13 +200,8 @@ class _Sharded(torch.optim.Optimizer):
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("gradweld's step() cannot be captured in a CUDA graph")
         scale, found_inf = (self._scalar(name, device) for name in ("grad_scale", "found_inf"))
-        limit = self._max_grad_norm
-        if not shards.table.step(
-            self.param_groups, limit, scale, found_inf, shards.client.stream()
-        ):
-            return False
-        self._unread_report = shards, limit is not None
-        return True
+        stream = shards.client.stream()
+        return shards.table.step(self.param_groups, self._max_grad_norm, scale, found_inf, stream)
 
     def _scalar(self, name: str, device: torch.device) -> Tensor | None:
         value = self.__dict__.get(name)  # GradScaler sets these for the length of a step.
@@ -217,12 +215,16 @@ class _Sharded(torch.optim.Optimizer):
             self._on_workers = False
         wanted = shards.wanted(self.param_groups, state)
         device = device_of(list(wanted))
-        if not shards.can_hold(wanted, clips):
+        check_writable(list(wanted))
+        if reason := shards.misfit(wanted, clips):
+            # Ranks that see no such need are refused here, with the reason, and nothing is lost.
+            shards.client.broadcast([], name=f"moving the state, since {reason}").result()
             state = self.state = self.state
-            self._report = self.last_step
+            self._earlier_report = self.last_step
+            wanted = shards.wanted(self.param_groups, state)
             shards.client.close()
             shards = self._shards = Shards(self._rule, device, self._data_parallel)
-        is_fresh = shards.is_empty
+        is_fresh = not shards.held()
         shards.hold(wanted, clips)
         if not self._on_workers and (any(state.values()) or not is_fresh):
             shards.load(state)
@@ -252,10 +254,19 @@ class _Fingerprint:
     @staticmethod
     def _marks_of(state: State) -> list[tuple[object, ...]]:
         return [
-            (id(p), key, id(value), getattr(value, "_version", None))
+            (id(p), key, id(value), _contents(value))
             for p, values in state.items()
             for key, value in values.items()
         ]
+
+
+def _contents(value: object) -> object:
+    if not isinstance(value, Tensor):
+        return None
+    # Edits through `.data` or NumPy leave the version as it is.
+    is_plane = value.dtype == torch.float32 and value.is_cpu
+    checksum = int(value.detach().view(torch.int32).sum()) if is_plane else None
+    return value.is_inference() or value._version, checksum
 
 
 class AdamW(_Sharded, torch.optim.AdamW):

@@ -97,7 +97,7 @@ class TestCluster {
   TaskGroup stalls_;
   const Token token_ = RandomToken();
   const std::unique_ptr<Coordinator> coordinator_ =
-      Must(Coordinator::Create({.rpc = {.token = token_}, .log_severity = Severity::kDebug}));
+      Must(Coordinator::Create({.rpc = {.token = token_}, .quiet = true}));
   const CoordinatorTarget target_{.address = coordinator_->target(), .token = token_};
   std::vector<std::unique_ptr<Worker>> workers_;
 };

@@ -20,11 +20,12 @@ RouteSpec Parameters(const std::vector<int64_t>& counts, Rule rule = Rule::kAdam
 // Plays every peer, with a clock of its own.
 class ClusterTest : public testing::Test {
  protected:
-  PeerId AddWorker(int64_t memory = 1 << 30) {
+  PeerId AddWorker(int64_t memory = 1 << 30, const std::string& pool = "") {
     const PeerId peer = cluster_.Connected(now_);
     v1::Report report;
     report.mutable_enroll()->set_name("worker " + std::to_string(peer));
     report.mutable_enroll()->set_streams(2);
+    report.mutable_enroll()->set_memory_pool(pool);
     report.mutable_enroll()->set_memory_bytes(memory);
     Say(peer, report);
     return peer;
@@ -162,6 +163,16 @@ TEST_F(ClusterTest, MemoryIsRefusedBeforeAnyInstallAndComesBackWhenAJobEnds) {
               FailsWith(StatusCode::kResourceExhausted, "(2.0 MiB) free"));
   cluster_.Disconnected(first);
   EXPECT_TRUE(Seal(second, Parameters({1 << 20})).ok());
+}
+
+TEST_F(ClusterTest, AWorkerIsToldWhatItsNeighboursTakeOfTheSameMemory) {
+  const PeerId first = AddWorker(1 << 30, "a");
+  AddWorker(1 << 30, "a");
+  const PeerId alone = AddWorker(1 << 30, "b");
+  AddWorker(1 << 30, "a");
+  Must(Seal(AddRank(0, 1), Parameters({4 << 20})));
+  EXPECT_EQ(Last(first, Kind::kInstallRoute).install_route().neighbours_bytes(), 16 << 20);
+  EXPECT_EQ(Last(alone, Kind::kInstallRoute).install_route().neighbours_bytes(), 0);
 }
 
 TEST_F(ClusterTest, AFailedInstallIsUndoneAndEarlierStateStays) {

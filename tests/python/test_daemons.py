@@ -169,6 +169,7 @@ def test_a_wrong_token_is_named(command, cluster):
         (["coordinator", "--listen", "0.0.0.0:0"], "--plaintext"),
         (["coordinator", "--listen", "7411"], "HOST:PORT"),
         (["worker", "--memory", "lots"], "--memory"),
+        (["stauts"], "stauts"),
         (["worker", "--device", "tpu"], "cpu or cuda:N"),
     ],
 )
@@ -180,8 +181,10 @@ def test_bad_flags_are_refused(arguments, text):
 
 def test_flags_come_from_a_toml_file(cluster, tmp_path):
     config = tmp_path / "gradweld.toml"
-    config.write_text(f'[worker]\r\ncoordinator = "{cluster.address}"\r\nmemory = "3 GiB"\r\n')
+    lines = ["\ufeff[worker] # ours", f'coordinator = "{cluster.address}"', 'memory = "3 GiB"']
+    config.write_text("\r\n".join([*lines, "streams = 5", "data_port = 0", "plaintext = true"]))
     with Daemon("worker", "--config", config) as worker:
-        assert "memory: 3.0 GiB" in worker.greeting
+        assert "streams: 5, memory: 3.0 GiB" in worker.greeting
     config.write_text("[worker]\nmemroy = 1\n")
-    assert "memroy" in run_program("worker", "--config", config).stderr
+    refusal = run_program("worker", GRADWELD_CONFIG=str(config))
+    assert "line 2 of the config file: 'memroy' is not a setting of [worker]" in refusal.stderr

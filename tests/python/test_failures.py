@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -229,3 +230,58 @@ def test_a_forked_child_neither_uses_nor_harms_the_job():
     assert os.waitpid(child, 0)[1] == 0
     optimizer.step()
     assert weight[0].item() == pytest.approx(-1)
+
+
+def change_one_rank(rank, change):
+    optimizer, weight = make(data_parallel=True, lr=1.0, weight_decay=0.0)
+    optimizer.step()
+    if rank == 1 and change == "weights":
+        weight.data.fill_(5)
+    if rank == 1 and change == "max_grad_norm":
+        optimizer.max_grad_norm = 1.0
+    with pytest.raises(gradweld.InvalidArgumentError, match=change):
+        optimizer.step()
+    weight.data.fill_(5)
+    optimizer.max_grad_norm = 100.0
+    optimizer.step()
+    return weight[0].item(), optimizer.state[weight]["step"].item()
+
+
+@pytest.mark.parametrize("change", ["weights", "max_grad_norm"])
+def test_a_later_change_on_one_rank_is_refused_and_loses_nothing(change):
+    assert run_ranks(2, change_one_rank, change) == [(pytest.approx(4), 2)] * 2
+
+
+def die_before_joining(rank):
+    torch.distributed.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    make(data_parallel=True)
+
+
+def test_a_rank_that_dies_before_it_joins():
+    errors = run_ranks(3, die_before_joining, raises=True)
+    assert_all(errors[::2], gradweld.UnavailableError, "rank 1 exited or was killed")
+
+
+def join_late_and_save_late(rank):
+    time.sleep(1.5 * rank)
+    optimizer, weight = make(100_000, data_parallel=True)
+    optimizer.step()
+    torch.distributed.barrier()
+    if rank == 0:
+        wait_until(lambda: optimizer.cluster_status()["jobs"][0]["ranks"] == 1)
+        time.sleep(1)
+        return optimizer.state[weight]["exp_avg"].unique().item()
+
+
+def test_a_forked_rank_may_come_late_and_serves_its_shard_after_it_returns():
+    assert run_ranks(2, join_late_and_save_late)[0] == pytest.approx(0.1)
+
+
+def test_workers_that_share_a_host_do_not_each_count_all_of_its_memory(cluster, monkeypatch):
+    monkeypatch.setenv("GRADWELD_ADDRESS", cluster.add_workers(3)["GRADWELD_ADDRESS"])
+    untouched = [torch.empty(psutil.virtual_memory().total // 64) for _ in range(10)]
+    optimizer = gradweld.optim.AdamW([weight.requires_grad_() for weight in untouched])
+    with pytest.raises(gradweld.OutOfMemoryError, match=r"needs \d+ bytes .* \d+ bytes .* free"):
+        optimizer.step()

@@ -1,6 +1,7 @@
 """Ranks and daemons on separate hosts, which are network namespaces joined by a cable."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,27 @@ def train_on_both_hosts(start, **environment):
 
 def test_an_embedded_job_spans_hosts(start):
     assert "1 worker over TCP (another host" in train_on_both_hosts(start)
+
+
+CUT_OFF_TRAINER = """
+import subprocess, torch, gradweld
+weight = torch.zeros(300_000, requires_grad=True)
+weight.grad = torch.ones_like(weight)
+optimizer = gradweld.optim.SGD([weight])
+optimizer.step()
+subprocess.run("ip rule add dport 7500 blackhole".split(), check=True)
+subprocess.run("ip route flush cache".split(), check=True)
+optimizer.step()
+"""
+
+
+def test_a_cut_that_spares_the_heartbeats_still_ends_the_step(start):
+    address = f"{HOSTS[0]}:7411"
+    start(0, PROGRAM, "coordinator", f"--listen={address}", "--plaintext").stdout.readline()
+    flags = [f"--coordinator={address}", f"--listen={HOSTS[0]}:0", "--data-port=7500"]
+    start(0, PROGRAM, "worker", *flags, "--plaintext").stdout.readline()
+    trainer = start(1, sys.executable, "-c", CUT_OFF_TRAINER, GRADWELD_ADDRESS=address)
+    assert re.search("UnavailableError: .*(cut off|killed)", trainer.communicate(timeout=120)[1])
 
 
 def test_daemons_on_every_interface_advertise_an_address_that_works(start):

@@ -1,7 +1,9 @@
 """One process, against torch.optim."""
 
 import copy
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -191,8 +193,9 @@ def test_edits_to_the_state_are_honoured():
     twins = Twins("AdamW")
     twins.train(2)
     for optimizer, weights in ((twins.ours, twins.weights), (twins.reference, twins.copies)):
-        optimizer.state[weights[0]]["exp_avg"].mul_(-3)
-        del optimizer.state[weights[1]]
+        optimizer.state[weights[0]]["exp_avg"].data.mul_(-3)
+    twins.train(2)
+    del twins.ours.state[twins.weights[1]], twins.reference.state[twins.copies[1]]
     twins.train(2)
     twins.check()
 
@@ -237,3 +240,63 @@ def test_what_cannot_be_updated_is_refused_with_the_reason():
     table(torch.tensor([1])).sum().backward()
     with pytest.raises(RuntimeError, match="sparse gradients"):
         gradweld.optim.SGD(table.parameters()).step()
+
+
+def test_parameters_that_share_memory_are_refused():
+    first = torch.ones(4, 4, requires_grad=True)
+    with pytest.raises(ValueError, match="tensors 0 and 1 share memory"):
+        gradweld.optim.SGD([first, first.detach().T.requires_grad_()]).step()
+
+
+def test_state_that_is_incomplete_or_another_rules_is_refused():
+    twins = Twins("AdamW")
+    twins.train()
+    del twins.ours.state[twins.weights[0]]["exp_avg_sq"]
+    with pytest.raises(KeyError, match="exp_avg_sq"):
+        twins.ours.step()
+    twins.ours.load_state_dict(Twins("SGD").ours.state_dict())
+    with pytest.raises(KeyError, match="betas"):
+        twins.ours.step()
+
+
+def test_state_that_is_not_in_use_survives_a_move():
+    twins = Twins("SGD", momentum=0.9)
+    twins.train(2)
+    twins.ours.state[twins.weights[0]]["wrapper's"] = 7
+    for momentum, limit in ((0, None), (0, 1.0), (0.9, 1.0)):
+        for group in (*twins.ours.param_groups, *twins.reference.param_groups):
+            group["momentum"] = momentum
+        twins.ours.max_grad_norm = limit
+        twins.train()
+    twins.check()
+    assert twins.ours.state[twins.weights[0]]["wrapper's"] == 7
+
+
+def test_replaced_parameters_give_their_memory_back():
+    weight = torch.zeros(1 << 16, requires_grad=True)
+    optimizer = gradweld.optim.AdamW([weight])
+    for _ in range(10):
+        state = optimizer.state.pop(weight, {})
+        weight = optimizer.param_groups[0]["params"][0] = weight.detach().clone().requires_grad_()
+        optimizer.state[weight] = state
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    assert optimizer.state[weight]["step"] == 10
+    assert int(optimizer.cluster_status()["jobs"][0]["state_bytes"]) == 8 << 16
+
+
+def test_an_optimizer_in_a_cycle_with_its_parameter_is_collected():
+    twins = Twins("AdamW", max_grad_norm=1.0)
+    twins.train()
+    twins.weights[0].optimizer = twins.ours
+    alive = weakref.ref(twins.ours)
+    del twins
+    gc.collect()
+    assert alive() is None
+
+
+def test_the_last_report_outlives_close():
+    twins = Twins("AdamW", max_grad_norm=1.0)
+    twins.train()
+    twins.ours.close()
+    assert twins.ours.last_step.grad_norm == pytest.approx(twins.norm, rel=1e-5)

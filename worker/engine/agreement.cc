@@ -16,6 +16,12 @@ std::string Show(double value) {
   return {text.data(), std::to_chars(text.begin(), text.end(), value).ptr};
 }
 
+std::string Title(const Proposal& proposal) {
+  if (proposal.name.empty()) return NameOf(proposal.action);
+  return absl::StrCat(NameOf(proposal.action), " \"", Printable(proposal.name.substr(0, 200)),
+                      "\"");
+}
+
 std::string Show(bool value) { return value ? "True" : "False"; }
 
 std::optional<std::string> DescribeDifference(const Proposal& a, int rank, const Proposal& b) {
@@ -81,17 +87,25 @@ absl::Status CheckAgreement(std::span<const Proposal> proposals,
   const Proposal& first = proposals[0];
   for (int rank = 1; rank < std::ssize(proposals); ++rank) {
     const Proposal& other = proposals[rank];
-    if (other.action != first.action) {
+    if (other.action != first.action || other.name != first.name) {
       return absl::InvalidArgumentError(
-          BothSides("the next operation", 0, NameOf(first.action), rank, NameOf(other.action)) +
+          BothSides("the next operation", 0, Title(first), rank, Title(other)) +
           ". Every rank must run the same operations in the same order.");
     }
     const std::optional<std::string> difference =
         other.route == first.route ? DescribeDifference(first, rank, other)
                                    : DescribeDifference(0, *specs[0], rank, *specs[rank]);
     if (difference) {
-      return absl::InvalidArgumentError(absl::StrCat(NameOf(first.action), ": ", *difference,
-                                                     ". It must be the same on every rank."));
+      return absl::InvalidArgumentError(
+          absl::StrCat(Title(first), ": ", *difference, ". It must be the same on every rank."));
+    }
+    const auto [sample, _] = std::ranges::mismatch(first.samples, other.samples, {},
+                                                   &WeightSample::bytes, &WeightSample::bytes);
+    if (sample != first.samples.end()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          Title(first), ": the weights of tensor ", sample->tensor,
+          " differ between rank 0 and rank ", rank,
+          ". Load or edit weights alike on every rank, or before building the optimizer."));
     }
   }
   return absl::OkStatus();

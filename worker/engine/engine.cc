@@ -23,7 +23,7 @@ absl::Status Engine::Install(const v1::InstallRoute& install) {
   const std::shared_ptr<HostedJob> job = Find(install.job());
   if (!job) return NoSuchJob();
   GW_ASSIGN(Route route, FromProto(install.route()));
-  return job->Install(std::move(route));
+  return job->Install(std::move(route), install.neighbours_bytes());
 }
 
 void Engine::Drop(const v1::DropRoute& drop) {

@@ -38,10 +38,10 @@ absl::Status HostedJob::Accept(const LinkRequest& request, const LinkHost::MakeL
   return absl::OkStatus();
 }
 
-absl::Status HostedJob::Install(Route route) {
+absl::Status HostedJob::Install(Route route, int64_t neighbours_bytes) {
   const auto shared = std::make_shared<const Route>(std::move(route));
   std::vector<LaneRoute> parts;
-  int64_t needed = 0;
+  int64_t needed = neighbours_bytes;
   for (int lane = 0; lane < std::ssize(lanes_); ++lane) {
     const std::shared_ptr<const LaneRoute> base = Find(shared->base, lane);
     const LaneRoute& part = parts.emplace_back(
@@ -52,7 +52,7 @@ absl::Status HostedJob::Install(Route route) {
     GW_ASSIGN(const MemoryInfo memory, allocator_->Memory());
     if (needed > memory.free) {
       return absl::ResourceExhaustedError(absl::StrCat(
-          "its share of the optimizer state needs ", FormatExactBytes(needed), " but ",
+          "the optimizer state on its host needs ", FormatExactBytes(needed), " but ",
           options_.device.ToString(), " has ", FormatExactBytes(memory.free), " free"));
     }
   }

@@ -29,8 +29,9 @@ class HostedJob {
 
   absl::Status Accept(const LinkRequest& request, const LinkHost::MakeLink& make);
 
-  // Allocates the Route's state, unless the device lacks the memory.
-  absl::Status Install(Route route);
+  // Allocates the Route's state, unless the device lacks the memory for that and for what
+  // other workers are about to take of it.
+  absl::Status Install(Route route, int64_t neighbours_bytes);
   void Drop(RouteId route);
 
   int64_t state_bytes() const;

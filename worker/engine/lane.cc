@@ -26,8 +26,8 @@ Lane::Lane(int index, int world_size, std::unique_ptr<Workbench> bench, Hooks ho
 
 Task Lane::Serve(int rank, std::unique_ptr<Link> link) {
   const Held counted(bench_->counters().links, 1);
-  const Held buffers(bench_->counters().buffer_bytes, link->buffer_bytes());
   TensorLink own(std::move(link), bench_->device());
+  const Held buffers(bench_->counters().buffer_bytes, own.tensors().buffer_bytes());
   links_.Set(rank, &own);
   Proposal& proposal = proposals_[rank];
   while (true) {

@@ -12,14 +12,6 @@
 
 namespace gradweld {
 
-// Each has its own loop, which touches only the planes that it needs.
-enum class Variant : uint8_t { kSgd, kSgdMomentum, kAdam, kAmsgrad };
-
-GW_PORTABLE Variant VariantOf(Rule rule, const GroupOptions& group) {
-  if (rule == Rule::kSgd) return group.momentum == 0 ? Variant::kSgd : Variant::kSgdMomentum;
-  return group.amsgrad ? Variant::kAmsgrad : Variant::kAdam;
-}
-
 // The scalars of one slice's update. They are worked out in double, as torch does.
 struct Coefficients {
   bool skipped;

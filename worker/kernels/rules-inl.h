@@ -7,12 +7,6 @@
 //   Splat(float), and Mul, Div, Sub, MulAdd, Sqrt and Max on V. MulAdd(a, b, c) is a * b + c.
 //   WhereEqual(a, b, yes, no)
 
-constexpr int MomentsOf(Variant variant) {
-  if (variant == Variant::kAmsgrad) return 3;
-  if (variant == Variant::kAdam) return 2;
-  return variant == Variant::kSgdMomentum ? 1 : 0;
-}
-
 // The trainer's weight is the truth: a master copy stands only where it still rounds to it.
 GW_RULE V RefreshMaster(V master, V rounded_master, V weight) {
   return WhereEqual(rounded_master, weight, master, weight);

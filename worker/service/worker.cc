@@ -19,6 +19,7 @@ Worker::Worker(WorkerOptions options, const Streams& streams)
   info_.set_device_index(options_.device.index);
   info_.set_streams(static_cast<int>(streams.size()));
   info_.set_memory_bytes(options_.memory_bytes);
+  if (options_.device.kind == DeviceId::kCpu) info_.set_memory_pool(MemoryIdentity());
 }
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(WorkerOptions options,
@@ -26,13 +27,20 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(WorkerOptions options,
   std::unique_ptr<Worker> worker(new Worker(std::move(options), streams));
   GW_TRY(worker->Listen());
   GW_TRY(worker->Enroll(worker->options_.coordinator.patience));
-  worker->thread_ = std::thread(&Worker::Attend, worker.get());
+  worker->thread_ = std::thread([self = worker.get()] {
+    self->Attend();
+    self->stopped_.Notify();
+  });
   return worker;
 }
 
 Worker::~Worker() {
   stopping_.Notify();
   if (!thread_.joinable()) return;
+  v1::Report report;
+  report.mutable_leave();
+  connection()->Send(report);
+  stopped_.WaitForNotificationWithTimeout(absl::Milliseconds(500));
   connection()->Cancel();
   thread_.join();
 }

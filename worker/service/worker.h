@@ -57,6 +57,7 @@ class Worker {
   const WorkerOptions options_;
   v1::WorkerInfo info_;
   absl::Notification stopping_;
+  absl::Notification stopped_;
 
   absl::Mutex mutex_;
   std::shared_ptr<Connection> connection_ ABSL_GUARDED_BY(mutex_);
