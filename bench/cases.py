@@ -36,8 +36,8 @@ class Case:
 
     @property
     def name(self) -> str:
-        where = f"{self.ranks}-ranks-{self.deployment}" if self.ranks > 1 else self.device
-        return f"{where}/{self.model}/{self.mode}"
+        ranks = f"-{self.ranks}-ranks-{self.deployment}" if self.ranks > 1 else ""
+        return f"{self.device}{ranks}/{self.model}/{self.mode}"
 
     @property
     def elements(self) -> int:
@@ -49,7 +49,10 @@ _MODES = ("plain", "clipping", "mixed")
 CASES = [
     *(Case("gpt2-124m", "clipping", ranks=2, deployment=d) for d in ("embedded", "daemons", "tcp")),
     Case("gpt2-124m", "clipping", ranks=4),
+    Case("gpt2-124m", "plain", ranks=2),
     Case("small", "clipping", ranks=2),
+    Case("tiny", "clipping", ranks=2),
+    Case("tiny", "clipping", ranks=2, deployment="daemons"),
     *(Case("gpt2-124m", mode) for mode in _MODES),
     Case("small", "clipping"),
     Case("tiny", "clipping"),
@@ -57,4 +60,6 @@ CASES = [
     Case("gpt2-124m", "clipping", "cuda"),
     Case("small", "clipping", "cuda"),
     Case("tiny", "clipping", "cuda"),
+    Case("gpt2-124m", "clipping", "cuda", ranks=2),
+    Case("small", "clipping", "cuda", ranks=2),
 ]

@@ -62,6 +62,7 @@ def run_case(case: Case, rounds: int, program: Path) -> Result:
 
 
 def floor_of(case: Case, floors: Path) -> float:
+    """A GPU's floor is that of one rank."""
     program = floors / ("gpu_floor" if case.device == "cuda" else "cpu_floor")
     arguments = [str(program), str(case.elements), str(case.ranks), case.mode]
     return float(subprocess.check_output(arguments))
