@@ -21,11 +21,12 @@ _WARM_UP_STEPS = 2
 class Result:
     ours: list[float]  # Each round's median, in milliseconds.
     peer: list[float]
+    floor: list[float]
     state_bytes: int
     buffer_bytes: int
 
 
-def measure(case: Case, rank: int, rounds: int) -> Result:
+def measure(case: Case, rank: int, rounds: int, floor_of: Callable[[Case], float]) -> Result:
     ours = Gradweld(case, [w.requires_grad_() for w in _random(case, seed=0, scale=0.02)])
     peer = Torch(case, [w.requires_grad_() for w in _random(case, seed=0, scale=0.02)])
     gradients = list(_random(case, seed=1 + rank, scale=0.1))
@@ -33,7 +34,12 @@ def measure(case: Case, rank: int, rounds: int) -> Result:
 
     for contender in (ours, peer):
         _round(case, contender, gradients, _WARM_UP_STEPS)
-    medians = [[_round(case, c, gradients, steps) for c in (ours, peer)] for _ in range(rounds)]
+    medians, floor = [], []
+    for _ in range(rounds):
+        medians.append([_round(case, c, gradients, steps) for c in (ours, peer)])
+        # A host's memory bandwidth drifts, so its floor takes turns too. A GPU lacks the room.
+        if rank == 0 and case.device == "cpu":
+            floor.append(floor_of(case))
 
     _check_weights(case, ours, peer)
     stats = [worker["stats"] for worker in ours.optimizer.cluster_status()["workers"]]
@@ -43,6 +49,7 @@ def measure(case: Case, rank: int, rounds: int) -> Result:
     return Result(
         ours=[pair[0] for pair in medians],
         peer=[pair[1] for pair in medians],
+        floor=floor,
         state_bytes=sum(int(s["state_bytes"]) for s in stats),
         buffer_bytes=sum(int(s["buffer_bytes"]) for s in stats),
     )

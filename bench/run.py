@@ -21,13 +21,15 @@ from measure import Result, measure
 CORES = len(os.sched_getaffinity(0))
 
 
-def run_rank(rank: int, case: Case, rounds: int, folder: Path, environment: dict[str, str]) -> None:
+def run_rank(
+    rank: int, case: Case, args: argparse.Namespace, folder: Path, environment: dict[str, str]
+) -> None:
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", GRADWELD_LOG_LEVEL="warning")
     torch.set_num_threads(max(1, CORES // case.ranks))
     if case.ranks > 1:
         store = f"file://{folder}/store"
         dist.init_process_group("gloo", init_method=store, rank=rank, world_size=case.ranks)
-    result = measure(case, rank, rounds)
+    result = measure(case, rank, args.rounds, lambda c: floor_of(c, args.floors))
     if rank == 0:
         (folder / "result").write_bytes(pickle.dumps(result))
 
@@ -54,9 +56,12 @@ def deployed(case: Case, program: Path, folder: Path) -> Iterator[dict[str, str]
             cluster.terminate()
 
 
-def run_case(case: Case, rounds: int, program: Path) -> Result:
-    with tempfile.TemporaryDirectory() as name, deployed(case, program, Path(name)) as environment:
-        spawn(run_rank, (case, rounds, Path(name), environment), nprocs=case.ranks)
+def run_case(case: Case, args: argparse.Namespace) -> Result:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        deployed(case, args.program, Path(name)) as environment,
+    ):
+        spawn(run_rank, (case, args, Path(name), environment), nprocs=case.ranks)
         result: Result = pickle.loads((Path(name) / "result").read_bytes())
         return result
 
@@ -88,11 +93,12 @@ def main() -> None:
         if (case.device == "cuda" and not gpu) or case.ranks > CORES:
             print(f"| {case.name} | not run: needs {'more cores' if case.ranks > 1 else 'a GPU'} |")
             continue
-        result = run_case(case, args.rounds, args.program)
+        result = run_case(case, args)
         ours, peer = statistics.median(result.ours), min(result.peer)
+        floor = statistics.median(result.floor or [floor_of(case, args.floors)])
         print(
             f"| {case.name} | {ours:.4g} | {peer:.4g} | {peer / ours:.2f}x "
-            f"| {floor_of(case, args.floors):.3g} | {result.state_bytes / case.elements:.2f} "
+            f"| {floor:.3g} | {result.state_bytes / case.elements:.2f} "
             f"| {result.buffer_bytes / 2**20:.1f} MiB |",
             flush=True,
         )
