@@ -8,14 +8,14 @@ JOBS ?= $(shell awk -v cores=$$(nproc) '/MemAvailable/ { n = int($$2 / 1500000);
 
 build: .venv/requirements-dev.txt
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --verbose --no-build-isolation --no-deps \
-		--editable . -Cbuild-dir=build -Clogging.level=ERROR $(BUILD_SETTINGS)
+		--editable . --config-settings=build-dir=build $(BUILD_SETTINGS)
 
-test lint bench: BUILD_SETTINGS += -Ccmake.define.GRADWELD_TESTS=ON
+test lint bench: BUILD_SETTINGS += --config-settings=cmake.define.GRADWELD_TESTS=ON
 test: build
 	ctest --test-dir build --output-on-failure --no-tests=error --timeout 300
 	$(BIN)/python -m pytest
 
-demo: BUILD_SETTINGS += -Ccmake.define.GRADWELD_TESTS=OFF
+demo: BUILD_SETTINGS += --config-settings=cmake.define.GRADWELD_TESTS=OFF
 demo: build
 	$(BIN)/python examples/demo.py $(if $(value TEXT),--text "$$TEXT")
 
