@@ -105,11 +105,7 @@ class ParameterTable {
       Publish(handle.active(), reading);
     }
     if (interrupt) throw std::move(*interrupt);
-    // A rank that raises leaves the job a moment before it exits. Launchers show the error of the
-    // first process to exit, and that should be the cause.
-    if (absl::IsUnavailable(handle.Wait()))
-      WithoutGil([&] { client->AwaitEnd(absl::Seconds(3)).IgnoreError(); });
-    Check(handle.Wait());
+    CheckOutcome(*client, handle);
     return true;
   }
 
@@ -238,7 +234,7 @@ class ParameterTable {
     const std::shared_ptr<Client> client = session_.client();
     Handle handle = submit(*client);
     if (auto interrupt = AwaitDone(*client, handle)) throw std::move(*interrupt);
-    Check(handle.Wait());
+    CheckOutcome(*client, handle);
     return handle;
   }
 

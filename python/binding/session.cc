@@ -36,7 +36,7 @@ struct Work {
       if (!AwaitInterruptibly(handle, limit)) return false;
     }
     shared.DropFinished();
-    Check(handle.Wait());
+    if (!handle.Wait().ok()) CheckOutcome(*shared.client(), handle);
     return true;
   }
 };
@@ -110,6 +110,16 @@ bool AwaitInterruptibly(const Handle& handle, absl::Duration timeout) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     if (absl::Now() >= deadline) return false;
   }
+}
+
+// That a rank has gone may be only a consequence, and the coordinator's word on the cause still on
+// its way. Or the rank has raised and is about to exit; launchers show the error of the first
+// process to do so, and that should be its own.
+void CheckOutcome(Client& client, const Handle& handle) {
+  if (absl::IsUnavailable(handle.Wait())) {
+    Check(WithoutGil([&] { return client.AwaitEnd(absl::Seconds(3)); }));
+  }
+  Check(handle.Wait());
 }
 
 void DefineSession(nb::module_& module) {

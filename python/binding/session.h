@@ -35,6 +35,9 @@ class SharedSession {
 // raises.
 bool AwaitInterruptibly(const Handle& handle, absl::Duration timeout);
 
+// Raises the error of an operation that is done, if it has one.
+void CheckOutcome(Client& client, const Handle& handle);
+
 void DefineSession(nb::module_& module);
 
 }  // namespace gradweld::python
