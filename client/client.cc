@@ -4,11 +4,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/wiring.h"
+#include "common/device/host.h"
+#include "common/rpc/fusion_policy.h"
 
 namespace gradweld {
 namespace {
 
-constexpr size_t kCachedRoutes = 256;
+constexpr int64_t kTcpChunkBytes = 512 << 10;
 constexpr size_t kWeightSamples = 8;
 
 absl::Status Closed() { return absl::CancelledError("this rank has left the job"); }
@@ -20,14 +22,26 @@ std::shared_ptr<Operation> NewOperation(Action action, std::shared_ptr<const Rou
   return operation;
 }
 
+// A Link must be closed on its own Stream.
+Task Hold(std::unique_ptr<Link> link) {
+  co_await UntilCancelled();
+  co_return link->status();
+}
+
 }  // namespace
 
 Client::Client(ClientOptions options, const Streams& streams)
     : options_(std::move(options)),
       streams_(streams),
+      courier_(options_.rank, [this](int lane, const absl::Status& cause) { OnBreak(lane, cause); }),
       dispatcher_([this](int lane, const absl::Status& cause) { OnBreak(lane, cause); }) {}
 
-Client::~Client() { dispatcher_.Fail(Closed()); }
+Client::~Client() { Fail(Closed()); }
+
+void Client::Fail(const absl::Status& error) {
+  dispatcher_.Fail(error);
+  courier_.Fail(error);
+}
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Create(ClientOptions options,
                                                        const Streams& streams) {
@@ -38,6 +52,10 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Create(ClientOptions options,
   join.set_world_size(options.world_size);
   join.set_device_kind(static_cast<v1::DeviceKind>(options.device.kind));
   join.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
+  join.set_host_identity(options.host.empty() ? HostIdentity() : options.host);
+  if (options.local_worker) join.set_worker(options.local_worker->incarnation);
+  join.set_chunk_bytes(options.chunk_bytes.value_or(options.force_tcp ? kTcpChunkBytes : 0));
+  join.set_fusion_strategy(options.fusion_strategy);
 
   std::unique_ptr<Client> client(new Client(std::move(options), streams));
   Dispatcher& dispatcher = client->dispatcher_;
@@ -49,25 +67,55 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Create(ClientOptions options,
     heartbeat.set_steps(now.steps);
     return heartbeat;
   };
-  const auto ended = [&dispatcher](const absl::Status& outcome) {
-    dispatcher.Fail(outcome.ok() ? Closed() : outcome);
+  const auto ended = [self = client.get()](const absl::Status& outcome) {
+    self->Fail(outcome.ok() ? Closed() : outcome);
   };
   client->membership_ =
       std::make_unique<Membership>(std::move(connection), join, Membership::Hooks{progress, ended});
   return client;
 }
 
-absl::Status Client::AwaitStart() {
+absl::Status Client::AwaitStart(const std::function<bool()>& cancelled) {
+  while (cancelled && !membership_->Answered(absl::Milliseconds(50))) {
+    if (cancelled()) return absl::CancelledError("this rank gave up waiting for the others");
+  }
   GW_ASSIGN(const v1::Admission admission, membership_->AwaitAdmission());
+  const absl::Status connected = Connect(admission);
+  if (connected.ok()) return absl::OkStatus();
+  membership_->ReportFailure(connected);
+  return AwaitEnd();
+}
+
+absl::Status Client::Connect(const v1::Admission& admission) {
   Wiring wiring = Wire(options_, admission, streams_);
   worker_names_ = std::move(wiring.worker_names);
   transports_ = std::move(wiring.summary);
-  solo_ = options_.world_size == 1 && wiring.all_lend;
-  // Even after a failure, since a Link must be closed on its own Stream.
-  if (!wiring.ports.empty()) dispatcher_.Start(std::move(wiring.ports));
-  if (wiring.status.ok()) return absl::OkStatus();
-  membership_->ReportFailure(wiring.status);
-  return AwaitEnd();
+  std::vector<std::unique_ptr<Device>> devices;
+  while (wiring.status.ok() && devices.size() < wiring.steps.size()) {
+    auto device = Device::Open(options_.device);
+    wiring.status = device.status();
+    if (device.ok()) devices.push_back(*std::move(device));
+  }
+  if (!wiring.status.ok()) {
+    for (Wiring::Links* links : {&wiring.steps, &wiring.bulk, &wiring.control}) {
+      for (auto& link : *links) {
+        Stream& stream = link->stream();
+        unused_links_.Spawn(stream, Hold(std::move(link)));
+      }
+    }
+    return wiring.status;
+  }
+  solo_ = options_.world_size == 1 && std::ranges::all_of(wiring.bulk, &Link::lends);
+  std::vector<std::unique_ptr<Port>> ports;
+  for (int lane = 0; lane < std::ssize(devices); ++lane) {
+    ports.push_back(std::make_unique<Port>(options_.rank, lane, std::move(wiring.steps[lane]),
+                                           std::move(devices[lane])));
+  }
+  if (!ports.empty()) dispatcher_.Start(std::move(ports));
+  const bool fuses = ParseStrategy(admission.fusion_strategy()).value_or(Strategy::kSize) != Strategy::kNone;
+  courier_.Start(FromProto(admission.topology()), fuses, std::move(wiring.control[0]),
+                 std::move(wiring.bulk));
+  return absl::OkStatus();
 }
 
 void Client::OnBreak(int lane, const absl::Status& cause) {
@@ -79,57 +127,11 @@ void Client::OnBreak(int lane, const absl::Status& cause) {
                                                 options_.rank, " (", cause.message(), ")")));
 }
 
-absl::StatusOr<std::shared_ptr<const Route>> Client::RouteFor(RouteSpec spec) {
-  const absl::MutexLock lock(&routes_mutex_);
-  auto cached = routes_.find(spec);
-  if (cached == routes_.end()) {
-    if (routes_.size() >= kCachedRoutes) {
-      const auto in_use = [](const CachedRoute& entry) { return entry.route.use_count() > 1; };
-      const auto stalest = std::ranges::min_element(routes_, {}, [&](const auto& entry) {
-        return std::pair(in_use(entry.second), entry.second.last_use);
-      });
-      if (!in_use(stalest->second)) {
-        membership_->Forget(stalest->second.route->id);
-        routes_.erase(stalest);
-      }
-    }
-    GW_ASSIGN(Route route, membership_->Seal(spec));
-    cached =
-        routes_.emplace(std::move(spec), CachedRoute{std::make_shared<Route>(std::move(route))})
-            .first;
-  }
-  cached->second.last_use = ++uses_;
-  return cached->second.route;
-}
-
-absl::StatusOr<Handle> Client::Collective(Proposal proposal, const std::vector<Tensor>& tensors,
-                                          const CollectiveOptions& options) {
-  proposal.name = options.name;
-  proposal.local.cuda_stream = options.cuda_stream;
-  RouteSpec spec;
-  for (const Tensor& tensor : tensors) spec.tensors.push_back(tensor.spec);
-  GW_ASSIGN(auto route, RouteFor(std::move(spec)));
-  auto operation = NewOperation(proposal.action, std::move(route));
-  operation->proposal = std::move(proposal);
-  for (const Tensor& tensor : tensors) operation->values.push_back(tensor.data);
-  operation->inputs = operation->values;
-  operation->awaits_device = !solo_;
-  return dispatcher_.Submit(std::move(operation), /*wake=*/true);
-}
-
-absl::StatusOr<Handle> Client::AllReduce(const std::vector<Tensor>& tensors, bool average,
-                                         const CollectiveOptions& options) {
-  return Collective({.action = Action::kAllReduce, .average = average}, tensors, options);
-}
-
-absl::StatusOr<Handle> Client::Broadcast(const std::vector<Tensor>& tensors, int root,
-                                         const CollectiveOptions& options) {
-  return Collective({.action = Action::kBroadcast, .root = root}, tensors, options);
-}
-
 absl::StatusOr<std::shared_ptr<const Route>> Client::SealParameters(
     Rule rule, bool clips, std::vector<TensorSpec> tensors) {
-  return RouteFor({.rule = rule, .keeps_sum = clips && !solo_, .tensors = std::move(tensors)});
+  const absl::MutexLock lock(&seal_mutex_);
+  GW_ASSIGN(Route route, membership_->Seal({rule, clips && !solo_, std::move(tensors)}));
+  return std::make_shared<const Route>(std::move(route));
 }
 
 absl::StatusOr<Handle> Client::Step(std::shared_ptr<const Route> parameters, StepRequest request) {
@@ -147,7 +149,7 @@ absl::StatusOr<Handle> Client::Step(std::shared_ptr<const Route> parameters, Ste
   operation->inputs = std::move(request.gradients);
   operation->values = std::move(request.weights);
   if (!solo_) GW_TRY(FetchForPeers(*operation));
-  return dispatcher_.Submit(std::move(operation), /*wake=*/false);
+  return dispatcher_.Submit(std::move(operation));
 }
 
 // Other processes cannot follow this one's addresses, so they get the values.
@@ -181,34 +183,39 @@ absl::Status Client::FetchForPeers(Operation& step) const {
   return device->Synchronize();
 }
 
+Handle Client::Meet(std::string name) {
+  auto operation = NewOperation(Action::kMeet, std::make_shared<Route>());
+  operation->proposal.name = std::move(name);
+  return dispatcher_.Submit(std::move(operation));
+}
+
 Handle Client::LoadState(std::shared_ptr<const Route> parameters, StateView state) {
   auto operation = NewOperation(Action::kLoadState, std::move(parameters));
   operation->proposal.steps = state.steps;
   operation->state = std::move(state);
-  return dispatcher_.Submit(std::move(operation), /*wake=*/false);
+  return dispatcher_.Submit(std::move(operation));
 }
 
 Handle Client::ReadState(std::shared_ptr<const Route> parameters, StateView state) {
   state.steps.assign(state.planes.size(), 0);
   auto operation = NewOperation(Action::kReadState, std::move(parameters));
   operation->state = std::move(state);
-  return dispatcher_.Submit(std::move(operation), /*wake=*/false);
+  return dispatcher_.Submit(std::move(operation));
 }
 
 Handle Client::ReadReport(std::shared_ptr<const Route> parameters) {
-  return dispatcher_.Submit(NewOperation(Action::kReadReport, std::move(parameters)),
-                            /*wake=*/false);
+  return dispatcher_.Submit(NewOperation(Action::kReadReport, std::move(parameters)));
 }
 
 void Client::Leave() {
   if (!left_.exchange(true)) membership_->Leave();
-  dispatcher_.Fail(Closed());
+  Fail(Closed());
 }
 
 void Client::Abort(const std::string& reason) {
   const absl::Status error = absl::AbortedError(absl::StrCat("rank ", options_.rank, " ", reason));
   membership_->ReportFailure(error);
-  dispatcher_.Fail(error);
+  Fail(error);
 }
 
 }  // namespace gradweld

@@ -1,26 +1,16 @@
 #pragma once
 
-#include <map>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "client/collectives/courier.h"
 #include "client/dispatcher.h"
 #include "client/membership.h"
 #include "client/options.h"
 
 namespace gradweld {
-
-// A contiguous tensor on the client's device.
-struct Tensor {
-  TensorSpec spec;
-  std::byte* data = nullptr;
-};
-
-struct CollectiveOptions {
-  std::string name;  // Shown in errors. It must be the same on every rank.
-  uint64_t cuda_stream = 0;
-};
 
 struct StepRequest {
   std::vector<GroupOptions> groups;
@@ -33,8 +23,8 @@ struct StepRequest {
   LocalHandles local;
 };
 
-// One rank of a job. Operations run in the order of their submission, and every rank must submit
-// the same collective ones. If the ranks disagree, all get InvalidArgument, nothing is written, and
+// One rank of a job. Every rank must submit the same operations: an optimizer's in one order, and
+// collectives in one order for each name. If the ranks disagree, all get InvalidArgument, nothing is written, and
 // the job goes on. If a rank or a worker is lost, the job is over. Thread-safe.
 class Client {
  public:
@@ -44,14 +34,21 @@ class Client {
 
   ~Client();
 
-  // Waits for the other ranks and opens the Links. Call once, before any operation.
-  absl::Status AwaitStart();
+  // Waits for the other ranks and opens the Links. Call once, before any operation. Gives up
+  // when `cancelled`, which it asks now and then, returns true.
+  absl::Status AwaitStart(const std::function<bool()>& cancelled = nullptr);
 
-  // These work in place, and start at once.
-  absl::StatusOr<Handle> AllReduce(const std::vector<Tensor>& tensors, bool average,
-                                   const CollectiveOptions& options = {});
-  absl::StatusOr<Handle> Broadcast(const std::vector<Tensor>& tensors, int root,
-                                   const CollectiveOptions& options = {});
+  // Starts a collective. It runs after earlier ones whose memory it shares, and an unnamed barrier
+  // after all earlier unnamed ones. Whatever is wrong with it comes out of its Handle.
+  Handle Submit(CollectiveRequest request) {
+    return courier_.Submit(std::move(request), options_.timeout);
+  }
+  // Done when this rank's collectives so far are, other than sends and recvs.
+  Handle Drain() { return courier_.Drain(); }
+  // Changes, flushes or reads the fusion of the whole job, after this rank's submissions so far.
+  Handle Fusion(const v1::FusionRequest& request) { return courier_.Call(request); }
+
+  // The rest of the operations need ClientOptions::optimizes.
 
   // Has the workers allocate state for the job's parameters. A later call may add parameters at the
   // end; the others keep their state. Fails with ResourceExhausted if there is no room.
@@ -60,6 +57,8 @@ class Client {
 
   // These start when their Handle is waited for. Any rank may read without the others.
   absl::StatusOr<Handle> Step(std::shared_ptr<const Route> parameters, StepRequest request);
+  // Succeeds if every rank's next operation is a meeting of this name.
+  Handle Meet(std::string name);
   Handle LoadState(std::shared_ptr<const Route> parameters, StateView state);
   Handle ReadState(std::shared_ptr<const Route> parameters, StateView state);
   Handle ReadReport(std::shared_ptr<const Route> parameters);
@@ -81,16 +80,10 @@ class Client {
   const std::string& transports() const { return transports_; }
 
  private:
-  struct CachedRoute {
-    std::shared_ptr<const Route> route;
-    uint64_t last_use = 0;
-  };
-
   Client(ClientOptions options, const Streams& streams);
 
-  absl::StatusOr<std::shared_ptr<const Route>> RouteFor(RouteSpec spec);
-  absl::StatusOr<Handle> Collective(Proposal proposal, const std::vector<Tensor>& tensors,
-                                    const CollectiveOptions& options);
+  absl::Status Connect(const v1::Admission& admission);
+  void Fail(const absl::Status& error);
   absl::Status FetchForPeers(Operation& step) const;
   void OnBreak(int lane, const absl::Status& cause);
 
@@ -101,10 +94,9 @@ class Client {
   std::atomic<bool> left_ = false;
   bool solo_ = false;
 
-  absl::Mutex routes_mutex_;
-  std::map<RouteSpec, CachedRoute> routes_ ABSL_GUARDED_BY(routes_mutex_);
-  uint64_t uses_ ABSL_GUARDED_BY(routes_mutex_) = 0;
-
+  absl::Mutex seal_mutex_;
+  TaskGroup unused_links_;
+  Courier courier_;
   Dispatcher dispatcher_;
   std::unique_ptr<Membership> membership_;
 };

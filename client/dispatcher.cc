@@ -1,14 +1,6 @@
 #include "client/dispatcher.h"
 
 namespace gradweld {
-namespace {
-
-void Finish(Operation& operation, const absl::Status& outcome) {
-  operation.outcome = outcome;
-  operation.done.Notify();
-}
-
-}  // namespace
 
 void Dispatcher::Start(std::vector<std::unique_ptr<Port>> ports) {
   work_ = std::vector<std::atomic<Operation*>>(ports.size());
@@ -19,7 +11,12 @@ void Dispatcher::Start(std::vector<std::unique_ptr<Port>> ports) {
   }
 }
 
-Handle Dispatcher::Submit(std::shared_ptr<Operation> operation, bool wake) {
+Handle Dispatcher::Submit(std::shared_ptr<Operation> operation) {
+  if (streams_.empty()) {
+    operation->Finish(absl::FailedPreconditionError("this client was not made for an optimizer"));
+    return Handle(std::move(operation));
+  }
+  operation->stream = streams_[0];
   operation->proposal.route = operation->route->id;
   operation->encoded_proposal = Encode(operation->proposal);
   for (int lane = 0; lane < std::ssize(streams_); ++lane) {
@@ -30,14 +27,13 @@ Handle Dispatcher::Submit(std::shared_ptr<Operation> operation, bool wake) {
     if (failure_.ok()) {
       queue_.push_back(operation);
     } else {
-      Finish(*operation, failure_);
+      operation->Finish(failure_);
     }
     if (IsCollective(operation->proposal.action)) {
       ++progress_.started;
       progress_.last = operation->proposal.action;
     }
   }
-  if (wake) streams_[0]->Wake();
   return Handle(std::move(operation));
 }
 
@@ -45,7 +41,7 @@ void Dispatcher::Fail(const absl::Status& error) {
   tasks_.Cancel();
   const absl::MutexLock lock(&mutex_);
   failure_.Update(error);
-  for (const auto& operation : std::exchange(queue_, {})) Finish(*operation, failure_);
+  for (const auto& operation : std::exchange(queue_, {})) operation->Finish(failure_);
 }
 
 Dispatcher::Progress Dispatcher::progress() const {
@@ -61,7 +57,7 @@ std::shared_ptr<Operation> Dispatcher::Front() {
 void Dispatcher::FinishFront(const absl::Status& outcome) {
   const absl::MutexLock lock(&mutex_);
   if (outcome.ok() && queue_.front()->proposal.action == Action::kStep) ++progress_.steps;
-  Finish(*queue_.front(), outcome);
+  queue_.front()->Finish(outcome);
   queue_.pop_front();
 }
 
@@ -80,6 +76,7 @@ Task Dispatcher::Lead(std::unique_ptr<Port> port) {
 Task Dispatcher::RunAsLead(Port& port, Operation& operation) {
   GW_CO_TRY(co_await port.Propose(operation));
   if (port.refusal().ok()) {
+    const Stream::Busy busy(port.stream());
     operation.agreed = true;
     if (operation.proposal.action != Action::kReadReport) EnlistFollowers(operation);
     GW_CO_TRY(co_await port.CarryOut(operation));
@@ -105,6 +102,7 @@ Task Dispatcher::Follow(int lane, std::unique_ptr<Port> port) {
   while (status.ok()) {
     co_await Until([&] { return work_[lane] != nullptr; });
     Operation& operation = *work_[lane].exchange(nullptr);
+    const Stream::Busy busy(port->stream());
     status = co_await port->Propose(operation);
     if (status.ok() && !port->refusal().ok())
       status = absl::AbortedError(port->refusal().message());

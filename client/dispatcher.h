@@ -11,7 +11,7 @@
 
 namespace gradweld {
 
-// Runs a rank's operations, in order, on its Ports. Each goes to lane 0 first, which finds out
+// Runs the operations of a rank's optimizer, in order, on its Ports. Each goes to lane 0 first, which finds out
 // whether the ranks agree, and only then to the other lanes that own a part of it. Thread-safe.
 class Dispatcher {
  public:
@@ -20,7 +20,7 @@ class Dispatcher {
 
   struct Progress {
     uint64_t started = 0;  // Collective operations.
-    Action last = Action::kAllReduce;
+    Action last = Action::kMeet;
     uint64_t steps = 0;
   };
 
@@ -29,8 +29,8 @@ class Dispatcher {
   // Call once, before Submit, with a Port for each lane.
   void Start(std::vector<std::unique_ptr<Port>> ports);
 
-  // Without `wake`, the operation may not start until its Handle is waited for.
-  Handle Submit(std::shared_ptr<Operation> operation, bool wake);
+  // The operation may not start until its Handle is waited for.
+  Handle Submit(std::shared_ptr<Operation> operation);
 
   // Closes the Ports, and ends waiting and later operations with the first `error` given.
   void Fail(const absl::Status& error);

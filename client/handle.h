@@ -1,50 +1,61 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "absl/time/time.h"
-#include "client/operation.h"
+#include "client/completion.h"
+#include "common/core/optimizer.h"
+#include "common/rpc/messages.h"
 
 namespace gradweld {
 
 // The result of an operation. The operation's tensors must stay valid until it is done, whatever
-// its outcome; from then on nothing touches them. On a GPU, done means queued on the CUDA stream.
-// A Handle that is not yet done must not outlive its Client.
+// its outcome; from then on nothing touches them. A step on a GPU is done when it is queued on the
+// CUDA stream, and a collective when its results are there. A Handle that is not yet done must not
+// outlive its Client.
 class Handle {
  public:
-  explicit Handle(std::shared_ptr<Operation> operation) : operation_(std::move(operation)) {}
+  explicit Handle(std::shared_ptr<Completion> operation) : operation_(std::move(operation)) {}
 
-  bool done() const { return operation_->done.HasBeenNotified(); }
+  // Asking leaves a collective in its fusion group.
+  bool done() const { return operation_->done(); }
+  // Likewise, but asking in vain for two seconds counts as waiting, so a loop on this ends.
+  bool Poll() const;
+  // Counts as waiting, without blocking.
+  void Urge() const;
+  // Lends this thread to the operation, and returns whether it is done.
+  bool WaitFor(absl::Duration timeout) const;
+  absl::Status Wait() const;
+  // `callback` may run on a Stream, so it must not block.
+  void OnDone(std::function<void()> callback) const { operation_->OnDone(std::move(callback)); }
+
+  // Once a recv is done: the rank that sent.
+  int source() const;
+  // Once Client::Fusion is done.
+  const v1::FusionReply& fusion() const;
+
+  // The rest is for an optimizer's operations.
 
   // Whether every rank has arrived, so that it will end soon, one way or the other.
-  bool agreed() const { return operation_->agreed; }
-
-  // Lends this thread to the operation, and returns whether it is done.
-  bool WaitFor(absl::Duration timeout) const {
-    if (!done()) operation_->streams[0]->Help([&] { return done(); });
-    return operation_->done.WaitForNotificationWithTimeout(timeout);
-  }
-
+  bool agreed() const;
   // An operation of a solo Client can be lent as many threads as it has lanes. Each calls Lend with
   // its own number, and is busy until the operation is done. One of them must be number 0.
-  int lanes() const { return static_cast<int>(operation_->streams.size()); }
-  void Lend(int thread) const {
-    if (thread < lanes()) operation_->streams[thread]->HelpUntil([&] { return done(); });
-  }
-
-  absl::Status Wait() const {
-    WaitFor(absl::InfiniteDuration());
-    return operation_->outcome;
-  }
-
+  int lanes() const;
+  void Lend(int thread) const;
   // Once a step is done: for each tensor, whether any rank had a gradient for it.
-  const std::vector<uint8_t>& active() const { return operation_->active; }
+  const std::vector<uint8_t>& active() const;
   // What ReadReport and ReadState fetched, once done.
-  const StepReport& report() const { return operation_->report; }
-  const std::vector<int64_t>& steps() const { return operation_->state.steps; }
+  const StepReport& report() const;
+  const std::vector<int64_t>& steps() const;
 
  private:
-  std::shared_ptr<Operation> operation_;
+  template <class Kind>
+  Kind& As() const {
+    return dynamic_cast<Kind&>(*operation_);
+  }
+
+  std::shared_ptr<Completion> operation_;
 };
 
 }  // namespace gradweld

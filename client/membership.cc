@@ -48,6 +48,12 @@ absl::StatusOr<Message> Membership::Await(std::optional<Message>& slot) {
   return absl::CancelledError("the job is over");
 }
 
+bool Membership::Answered(absl::Duration timeout) {
+  const auto answered = [&] { return admission_.has_value() || end_.has_value(); };
+  const absl::MutexLock lock(&mutex_);
+  return mutex_.AwaitWithTimeout(absl::Condition(&answered), timeout);
+}
+
 absl::StatusOr<v1::Admission> Membership::AwaitAdmission() { return Await(admission_); }
 
 absl::StatusOr<Route> Membership::Seal(const RouteSpec& spec) {
@@ -57,12 +63,6 @@ absl::StatusOr<Route> Membership::Seal(const RouteSpec& spec) {
   GW_ASSIGN(const v1::Sealed sealed, Await(sealed_));
   GW_TRY(FromProto(sealed.error()));
   return FromProto(sealed.route());
-}
-
-void Membership::Forget(RouteId route) {
-  v1::Report report;
-  report.set_forget(route);
-  connection_->Send(report);
 }
 
 void Membership::ReportFailure(const absl::Status& error) {

@@ -23,11 +23,13 @@ class Membership {
   Membership(std::unique_ptr<Connection> connection, const v1::Join& join, Hooks hooks);
   ~Membership();
 
+  // Whether AwaitAdmission would return at once, after waiting up to `timeout` for that.
+  bool Answered(absl::Duration timeout);
+
   // These fail with the job's own error if it ends first. Only one Seal may run at a time.
   absl::StatusOr<v1::Admission> AwaitAdmission();
   absl::StatusOr<Route> Seal(const RouteSpec& spec);
 
-  void Forget(RouteId route);
   // Asks for the job to be ended. The coordinator may know a better reason.
   void ReportFailure(const absl::Status& error);
   // Returns once the coordinator knows.

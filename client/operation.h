@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "absl/synchronization/notification.h"
+#include "client/completion.h"
 #include "common/core/exact_sum.h"
 #include "common/core/protocol.h"
 #include "common/device/stream.h"
@@ -45,12 +45,10 @@ class SquaresMeeting {
   ExactSum total_ ABSL_GUARDED_BY(mutex_) = {};
 };
 
-// One submitted operation, as its Handle and the Tasks that carry it out share it.
-struct Operation {
+// One of an optimizer's operations, as its Handle and the Tasks that carry it out share it.
+struct Operation final : Completion {
   std::shared_ptr<const Route> route;
   Proposal proposal;
-  // Whether to let the GPU catch up first, so that other processes do not wait for it halfway.
-  bool awaits_device = false;
   std::string encoded_proposal;
 
   // For each tensor of the Route, in device memory. See Phase.
@@ -64,9 +62,6 @@ struct Operation {
   std::atomic<bool> agreed = false;
   SquaresMeeting squares;
   std::atomic<int> unfinished_lanes = 0;
-
-  absl::Status outcome;  // Set before `done`.
-  absl::Notification done;
 };
 
 }  // namespace gradweld

@@ -20,13 +20,17 @@ struct ClientOptions {
   std::string job;  // The same on every rank.
   int rank = 0;
   int world_size = 1;
-  DeviceId device;  // Where its tensors are.
+  bool optimizes = false;  // Whether it will run an optimizer, beside collectives.
+  DeviceId device;  // Where its parameters are.
+  std::string fusion_strategy;  // To begin with. Empty for the default.
   // How long to wait for a rank that is alive.
   absl::Duration timeout = absl::Minutes(30);
 
+  std::string host;  // Equal for ranks that share one. By default it is found out.
   std::optional<LocalWorker> local_worker;
   bool force_tcp = false;               // For every worker but the local one.
   std::optional<LinkSizes> link_sizes;  // By default, chosen for each Link.
+  std::optional<int64_t> chunk_bytes;   // Of collectives. By default, chosen for the transport.
 };
 
 }  // namespace gradweld

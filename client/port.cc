@@ -20,9 +20,8 @@ void Gather(const RouteSpec& spec, const std::vector<Part>& parts,
 }  // namespace
 
 Task Port::Propose(const Operation& operation) {
-  if (operation.proposal.action <= Action::kStep) {
+  if (operation.proposal.action == Action::kStep) {
     GW_CO_TRY(device_->Adopt(operation.proposal.local.cuda_stream));
-    if (operation.awaits_device && lane_ == 0) GW_CO_TRY(device_->Synchronize());
   }
   GW_CO_TRY(co_await SendMessage(link_.host(), operation.encoded_proposal));
   co_return co_await ReceiveDecoded(link_.host(), &verdict_);
@@ -30,6 +29,7 @@ Task Port::Propose(const Operation& operation) {
 
 Task Port::CarryOut(Operation& operation) {
   const Proposal& proposal = operation.proposal;
+  if (proposal.action == Action::kMeet) co_return absl::OkStatus();
   if (proposal.action == Action::kReadReport) {
     operation.report = verdict_.report;
     co_return absl::OkStatus();
@@ -54,14 +54,14 @@ Task Port::Upload(const Operation& operation, Phase phase) {
        chunks.Next();) {
     pieces.clear();
     if (phase.inputs) Gather(route.spec, chunks.parts(), operation.inputs, &pieces);
-    if (phase.values && is_source()) Gather(route.spec, chunks.parts(), operation.values, &pieces);
+    if (phase.updates() && is_source()) Gather(route.spec, chunks.parts(), operation.values, &pieces);
     if (!pieces.empty()) GW_CO_TRY(co_await Send(link_.tensors(), pieces));
   }
   co_return absl::OkStatus();
 }
 
 Task Port::Download(const Operation& operation, Phase phase) {
-  if (!phase.SendsResultsTo(is_source())) co_return absl::OkStatus();
+  if (!phase.updates()) co_return absl::OkStatus();
   const Route& route = *operation.route;
   std::vector<Bytes> pieces;
   for (Chunks chunks(route.shards[lane_], verdict_.active, verdict_.chunk_elements);

@@ -10,8 +10,15 @@
 namespace gradweld {
 namespace {
 
-LinkSizes SizesFor(const ClientOptions& options, const v1::WorkerInfo& worker,
-                   Transport transport) {
+constexpr LinkSizes kControlSizes{.window = 32 << 10, .ring = 128 << 10};
+
+LinkSizes BulkSizes(const Topology& topology) {
+  const int64_t window = std::max(topology.chunk_bytes, kControlSizes.window);
+  return {.window = window, .ring = RoundUp(4 * window, Segment::kGranule)};
+}
+
+LinkSizes StepSizes(const ClientOptions& options, const v1::WorkerInfo& worker,
+                    Transport transport) {
   if (options.link_sizes) return *options.link_sizes;
   // Each copy to or from a GPU ends in a wait, so they must be few.
   if (options.device.kind == DeviceId::kCuda || worker.device_kind() == v1::DEVICE_KIND_CUDA) {
@@ -35,14 +42,14 @@ absl::StatusOr<std::unique_ptr<Link>> OpenLocal(LinkHost& host, const LinkReques
 
 absl::StatusOr<std::unique_ptr<Link>> Open(const ClientOptions& options,
                                            const v1::WorkerInfo& worker, const LinkRequest& request,
-                                           Stream& stream) {
+                                           std::optional<LinkSizes> sizes, Stream& stream) {
   if (options.local_worker && options.local_worker->incarnation == worker.incarnation()) {
     return OpenLocal(*options.local_worker->host, request);
   }
   LinkEndpoint endpoint{.local_socket = worker.data_socket()};
   GW_ASSIGN(endpoint.tcp, Address::Parse(worker.data_address()));
   const auto dial = [&](Transport transport) {
-    const Hello hello{.request = request, .sizes = SizesFor(options, worker, transport)};
+    const Hello hello{.request = request, .sizes = sizes.value_or(StepSizes(options, worker, transport))};
     return Dial(transport, endpoint, hello, stream);
   };
   if (!options.force_tcp) {
@@ -66,26 +73,27 @@ Wiring Wire(const ClientOptions& options, const v1::Admission& admission, const 
   admission.key().copy(request.key.data(), request.key.size());
   Wiring wiring;
   std::map<Transport, int> workers;
+  const LinkSizes bulk_sizes = BulkSizes(FromProto(admission.topology()));
   for (const v1::LaneRange& range : admission.lanes()) {
     const v1::WorkerInfo& worker = range.worker();
+    const auto open = [&](Channel channel, std::optional<LinkSizes> sizes, Wiring::Links& links) {
+      if (!wiring.status.ok()) return;
+      request.channel = channel;
+      auto link = Open(options, worker, request, sizes, *streams[request.lane % streams.size()]);
+      if (link.ok()) return links.push_back(*std::move(link));
+      wiring.status = absl::UnavailableError(
+          absl::StrCat("rank ", options.rank, " cannot open a link to ", Printable(worker.name()),
+                       " on ", Printable(worker.data_address()), ": ", link.status().message()));
+    };
     for (request.lane = range.first(); request.lane < range.first() + range.count();
          ++request.lane) {
-      auto device = Device::Open(options.device);
-      auto link = device.ok()
-                      ? Open(options, worker, request, *streams[request.lane % streams.size()])
-                      : device.status();
-      if (!link.ok()) {
-        wiring.status = absl::UnavailableError(
-            absl::StrCat("rank ", options.rank, " cannot open a link to ", Printable(worker.name()),
-                         " on ", Printable(worker.data_address()), ": ", link.status().message()));
-        return wiring;
-      }
-      if (request.lane == range.first()) ++workers[(*link)->transport()];
-      wiring.all_lend = wiring.all_lend && (*link)->lends();
-      wiring.ports.push_back(
-          std::make_unique<Port>(options.rank, request.lane, *std::move(link), *std::move(device)));
+      if (request.lane == 0) open(Channel::kControl, kControlSizes, wiring.control);
+      if (options.optimizes) open(Channel::kSteps, std::nullopt, wiring.steps);
+      open(Channel::kBulk, bulk_sizes, wiring.bulk);
       wiring.worker_names.push_back(Printable(worker.name()));
     }
+    if (!wiring.status.ok()) return wiring;
+    ++workers[wiring.bulk.back()->transport()];
   }
   wiring.summary = absl::StrJoin(workers, ", ", [&](std::string* out, const auto& entry) {
     absl::StrAppend(out, entry.second, entry.second == 1 ? " worker " : " workers ",

@@ -2,6 +2,10 @@ gradweld_library(gradweld_core
   SOURCES core/chunks.cc core/protocol.cc core/route.cc core/text.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format)
 
+gradweld_library(gradweld_collective
+  SOURCES collective/collective.cc collective/collective_route.cc collective/route_cache.cc
+  PUBLIC gradweld_core absl::flat_hash_map absl::synchronization absl::time)
+
 gradweld_library(gradweld_access
   SOURCES access/token.cc
   PUBLIC gradweld_core PRIVATE OpenSSL::Crypto)
@@ -26,6 +30,7 @@ gradweld_library(gradweld_telemetry
   PUBLIC gradweld_transport PRIVATE prometheus-cpp::pull spdlog::spdlog)
 
 gradweld_library(gradweld_rpc
-  SOURCES rpc/connection.cc rpc/conventions.cc rpc/messages.cc rpc/server.cc
-  PUBLIC gradweld_proto gradweld_access gradweld_transport
+  SOURCES rpc/connection.cc rpc/conventions.cc rpc/fusion_policy.cc rpc/messages.cc
+          rpc/server.cc
+  PUBLIC gradweld_proto gradweld_access gradweld_collective gradweld_transport
   PRIVATE gradweld_telemetry gRPC::grpc++ gRPC::grpc++_reflection)

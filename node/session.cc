@@ -60,10 +60,12 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(SessionOptions options) {
   std::unique_ptr<Session> session(new Session(std::move(options)));
   GW_TRY(session->Start());
   session->options_.gather = nullptr;
+  session->options_.cancelled = nullptr;
   return session;
 }
 
 absl::Status Session::Start() {
+  if (!options_.job.empty()) return StartByName();
   const std::string mode = embedded() ? "unset" : "set";
   GW_ASSIGN(const auto profiles, Share(mode + " " + Whereabouts::Here().ToString()));
   std::vector<Whereabouts> ranks;
@@ -83,8 +85,24 @@ absl::Status Session::Start() {
   streams_ = MakeStreams(threads, has_cores ? kSpin : std::chrono::microseconds());
 
   GW_ASSIGN(const auto invitations, Share(options_.rank == 0 ? Invite() : std::string()));
-  GW_TRY(Share(Join(invitations[0])).status());
-  GW_TRY(client_->AwaitStart());
+  std::vector<std::string> words = absl::StrSplit(invitations[0], ' ');
+  words.resize(3);
+  GW_TRY(Share(Join(words[0], words[1], words[2])).status());
+  return AwaitStart();
+}
+
+absl::Status Session::StartByName() {
+  if (embedded()) {
+    return absl::InvalidArgumentError(
+        "a job's name is for finding it on daemons. Give their address, or set GRADWELD_ADDRESS.");
+  }
+  streams_ = MakeStreams(options_.settings.threads.value_or(1));
+  GW_TRY(Join(options_.job, "", "").status());
+  return AwaitStart();
+}
+
+absl::Status Session::AwaitStart() {
+  GW_TRY(client_->AwaitStart(options_.cancelled));
   const bool expected = options_.rank != 0 || (embedded() && options_.world_size == 1);
   Log(expected ? Severity::kDebug : Severity::kInfo,
       absl::StrCat("rank ", options_.rank, " of ", options_.world_size, " reaches ",
@@ -142,24 +160,24 @@ absl::StatusOr<std::string> Session::Invite() {
                       own_token ? "" : options.rpc.token.secret);
 }
 
-absl::StatusOr<std::string> Session::Join(const std::string& invitation) {
-  std::vector<std::string> words = absl::StrSplit(invitation, ' ');
-  words.resize(3);
+absl::StatusOr<std::string> Session::Join(const std::string& job, const std::string& address, const std::string& secret) {
   ClientOptions options{.coordinator = {.address = options_.settings.address},
-                        .job = words[0],
+                        .job = job,
                         .rank = options_.rank,
                         .world_size = options_.world_size,
+                        .optimizes = options_.optimizes,
                         .device = options_.device,
+                        .fusion_strategy = options_.settings.fusion_strategy,
                         .timeout = options_.settings.timeout,
                         .force_tcp = options_.settings.force_tcp};
   CoordinatorTarget& coordinator = options.coordinator;
-  if (words[2].empty()) {
+  if (secret.empty()) {
     GW_ASSIGN(coordinator.token, FindToken({}, IfMissing::kFail));
   } else {
-    coordinator.token = {words[2], "rank 0"};
+    coordinator.token = {secret, "rank 0"};
   }
   if (embedded()) {
-    coordinator.address = words[1];
+    coordinator.address = address;
     coordinator.name = "rank 0, which hosts the job's coordinator";
     GW_TRY(StartWorker(coordinator));
     options.local_worker = {worker_->info().incarnation(), &worker_->link_host()};

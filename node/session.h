@@ -18,7 +18,12 @@ struct SessionOptions {
   TrainerSettings settings;
   int rank = 0;
   int world_size = 1;
+  bool optimizes = false;
   DeviceId device;
+  // On daemons, ranks that know the job's name need no `gather`.
+  std::string job;
+  // Asked now and then while it waits for such ranks.
+  std::function<bool()> cancelled;
 
   // Gives every rank what each passed, in rank order. It carries a few short strings, and is used
   // only while the session opens. Not needed by a single rank.
@@ -51,11 +56,13 @@ class Session {
   explicit Session(SessionOptions options);
 
   absl::Status Start();
+  absl::Status StartByName();
+  absl::Status AwaitStart();
   // Shares an outcome with the other ranks. Returns all of their values, or the first error.
   absl::StatusOr<std::vector<std::string>> Share(const absl::StatusOr<std::string>& outcome) const;
   absl::StatusOr<std::string> ListeningHost() const;
   absl::StatusOr<std::string> Invite();
-  absl::StatusOr<std::string> Join(const std::string& invitation);
+  absl::StatusOr<std::string> Join(const std::string& job, const std::string& address, const std::string& secret);
   absl::Status StartWorker(const CoordinatorTarget& coordinator);
   bool embedded() const { return options_.settings.address.empty(); }
 

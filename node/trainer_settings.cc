@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "common/core/text.h"
+#include "common/rpc/fusion_policy.h"
 #include "common/telemetry/log.h"
 #include "common/transport/address.h"
 
@@ -29,8 +30,8 @@ absl::Status Expect(bool valid, const std::string& value, const std::string& wan
 
 }  // namespace
 
-absl::StatusOr<TrainerSettings> TrainerSettings::FromEnvironment() {
-  TrainerSettings settings;
+absl::StatusOr<TrainerSettings> TrainerSettings::FromEnvironment(absl::Duration default_timeout) {
+  TrainerSettings settings{.timeout = default_timeout};
   GW_TRY(Read("GRADWELD_LOG_LEVEL", SetLogLevel));
   GW_TRY(Read("GRADWELD_ADDRESS", [&](const std::string& value) {
     settings.address = value;
@@ -56,6 +57,10 @@ absl::StatusOr<TrainerSettings> TrainerSettings::FromEnvironment() {
     int& threads = settings.threads.emplace();
     return Expect(absl::SimpleAtoi(value, &threads) && threads >= 1 && threads <= kMaxThreads,
                   value, absl::StrCat("a number from 1 to ", kMaxThreads));
+  }));
+  GW_TRY(Read("GRADWELD_FUSION", [&](const std::string& value) {
+    settings.fusion_strategy = absl::AsciiStrToLower(value);
+    return ParseStrategy(settings.fusion_strategy).status();
   }));
   GW_TRY(Read("GRADWELD_TOKEN", [&](const std::string& /*value*/) {
     settings.has_token = true;

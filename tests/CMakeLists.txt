@@ -19,5 +19,6 @@ gradweld_test(coordinator_test
   LINK gradweld_coordinator)
 gradweld_test(kernels_test SOURCES worker/kernels_test.cc LINK gradweld_kernels hwy::hwy)
 gradweld_test(node_test
-  SOURCES client/client_test.cc node/neighbours_test.cc worker/agreement_test.cc
+  SOURCES client/client_test.cc client/collectives_test.cc node/neighbours_test.cc
+          worker/agreement_test.cc
   LINK gradweld_node gradweld_coordinator gradweld_worker)

@@ -5,7 +5,7 @@
 namespace gradweld {
 
 // The numbers are those of gradweld.v1.Rule. AdamW is Adam with decoupled decay.
-enum class Rule : uint8_t { kNone = 0, kAdam = 1, kSgd = 2 };
+enum class Rule : uint8_t { kAdam, kSgd };
 
 // A parameter's state is up to four float32 planes: three moments, then the master copy.
 // Adam's moments are exp_avg, exp_avg_sq and max_exp_avg_sq; SGD's one is its momentum buffer.
@@ -41,6 +41,11 @@ struct GroupOptions {
     visit("amsgrad", &GroupOptions::amsgrad);
     visit("nesterov", &GroupOptions::nesterov);
     visit("maximize", &GroupOptions::maximize);
+  }
+
+  template <class Archive>
+  void Fields(Archive& archive) {
+    ForEach([&](const char* /*name*/, auto member) { archive(this->*member); });
   }
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a rank and a lane say to each other about one operation:
+// What a rank and a lane say to each other about one of an optimizer's operations:
 //
 //   rank -> lane   Proposal
 //   lane -> rank   Verdict, once every rank has proposed. A refusal ends the operation.
@@ -14,14 +14,14 @@
 #include <string>
 #include <vector>
 
+#include "common/core/archive.h"
 #include "common/core/optimizer.h"
 #include "common/core/route.h"
 
 namespace gradweld {
 
 enum class Action : uint8_t {
-  kAllReduce,
-  kBroadcast,
+  kMeet,  // Does nothing but find out whether every rank proposes it. It has no Route.
   kStep,
   kLoadState,
   // Any rank may ask for these alone.
@@ -47,13 +47,10 @@ struct WeightSample {
 };
 
 struct Proposal {
-  Action action = Action::kAllReduce;
+  Action action = Action::kMeet;
   std::string name;  // Optional. It must be the same on every rank.
   RouteId route = 0;
   LocalHandles local;
-
-  bool average = false;  // kAllReduce.
-  int32_t root = 0;      // kBroadcast.
 
   // kStep. The last three may differ between ranks.
   bool clips = false;
@@ -66,6 +63,12 @@ struct Proposal {
   std::vector<uint8_t> present;  // For each tensor: whether this rank has an input for it.
 
   std::vector<int64_t> steps;  // kLoadState: each tensor's step count.
+
+  bool Valid() const { return action <= Action::kReadReport; }
+  void Fields(auto& archive) {
+    archive(action, name, route, local, clips, max_grad_norm, groups, group_of, samples, loss_scale,
+            found_inf, present, steps);
+  }
 };
 
 struct Verdict {
@@ -78,32 +81,27 @@ struct Verdict {
 
   std::vector<int64_t> steps;  // kReadState: the step count of each slice of the shard.
   StepReport report{};         // kReadReport.
+
+  void Fields(auto& archive) {
+    archive(code, refusal, source, chunk_elements, active, steps, report);
+  }
 };
 
-// One trip through a shard, and what crosses the Links for each chunk of it. A rank's inputs and
-// values go up in one transfer, inputs first.
+// One trip of a step through a shard, and what crosses the Links for each chunk of it. A rank's
+// gradients and weights go up in one transfer, gradients first.
 struct Phase {
-  enum Work : uint8_t { kNothing, kReduce, kPrepare, kUpdate };
+  enum Work : uint8_t { kPrepare, kUpdate };
 
   Work work;
-  bool inputs;   // Every rank sends the inputs that it has: gradients, or terms of a sum.
-  bool values;   // The source rank sends its values: weights, or what is broadcast.
-  bool results;  // Every rank gets the new values.
+  bool inputs;  // Every rank sends the gradients that it has.
 
-  // A broadcast's root has the result already.
-  bool SendsResultsTo(bool source) const { return results && !(source && work == kNothing); }
+  // If so, the source rank sends its weights, and every rank gets the new ones.
+  bool updates() const { return work == kUpdate; }
 };
 
-// The phases of kAllReduce, kBroadcast or kStep.
 std::vector<Phase> PhasesOf(const Proposal& proposal, const RouteSpec& spec);
 
 // Which tensors' state has `plane`: the `active` flags for reading and loading it.
 std::vector<uint8_t> TensorsWithPlane(const RouteSpec& spec, int plane);
-
-std::string Encode(const Proposal& proposal);
-std::string Encode(const Verdict& verdict);
-// These return false if the bytes are not one whole message.
-bool Decode(const std::string& bytes, Proposal* proposal);
-bool Decode(const std::string& bytes, Verdict* verdict);
 
 }  // namespace gradweld

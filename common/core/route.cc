@@ -12,7 +12,6 @@ namespace gradweld {
 namespace {
 
 const char* NameOf(Rule rule) {
-  if (rule == Rule::kNone) return "a collective";
   return rule == Rule::kAdam ? "Adam" : "SGD";
 }
 
@@ -22,8 +21,15 @@ int64_t TensorSpec::count() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }
 
+bool TensorSpec::Valid() const {
+  if (!IsKnown(dtype)) return false;
+  auto size = static_cast<double>(SizeOf(dtype));
+  return std::ranges::all_of(shape, [&](int64_t extent) {
+    return extent >= 0 && (size *= static_cast<double>(extent)) <= kMaxOperationBytes;
+  });
+}
+
 bool RouteSpec::HasPlane(int tensor, int plane) const {
-  if (rule == Rule::kNone) return false;
   const TensorSpec& spec = tensors[tensor];
   return plane == kMasterPlane ? spec.dtype != DType::kFloat32 : plane < spec.moments;
 }

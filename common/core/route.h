@@ -22,6 +22,10 @@ inline constexpr int64_t kBlockElements = 4096;
 // Slices take up a multiple of this many elements, so kernels need no tail case for state.
 inline constexpr int64_t kPaddingElements = 32;
 
+// The most that one operation takes.
+inline constexpr size_t kMaxTensors = 1 << 20;
+inline constexpr int64_t kMaxOperationBytes = int64_t{1} << 44;
+
 struct TensorSpec {
   DType dtype = DType::kFloat32;
   std::vector<int64_t> shape;
@@ -29,12 +33,19 @@ struct TensorSpec {
 
   int64_t count() const;
   int64_t bytes() const { return count() * SizeOf(dtype); }
+  // Whether its type is known, and its shape makes sense and is within the limit.
+  bool Valid() const;
   auto operator<=>(const TensorSpec&) const = default;
+
+  template <class Archive>
+  void Fields(Archive& archive) {
+    archive(dtype, shape);
+  }
 };
 
-// What a rank asks the coordinator to seal: a collective's tensors, or an optimizer's parameters.
+// What a rank asks the coordinator to seal: an optimizer's parameters.
 struct RouteSpec {
-  Rule rule = Rule::kNone;
+  Rule rule = Rule::kAdam;
   // Whether workers hold the summed gradient between the two phases of a clipped step.
   bool keeps_sum = false;
   std::vector<TensorSpec> tensors;

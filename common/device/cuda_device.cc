@@ -100,6 +100,37 @@ absl::Status CudaDevice::Adopt(uint64_t cuda_stream) {
   return absl::OkStatus();
 }
 
+absl::Status CudaDevice::StepAside() {
+  const ScopedCudaDevice scope(index_);
+  GW_TRY(CudaStatus(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "making a stream"));
+  own_stream_ = Own(stream_, 0, index_,
+                    [](void* stream) { cudaStreamDestroy(static_cast<cudaStream_t>(stream)); });
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Marker> CudaDevice::Mark(uint64_t cuda_stream) const {
+  const ScopedCudaDevice scope(index_);
+  auto* const stream = reinterpret_cast<cudaStream_t>(cuda_stream);
+  const char* const doing = "waiting for the caller's stream";
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  GW_TRY(CudaStatus(cudaStreamIsCapturing(stream, &capture), doing));
+  if (capture != cudaStreamCaptureStatusNone) {
+    return absl::FailedPreconditionError("it cannot be captured in a CUDA graph");
+  }
+  cudaEvent_t created = nullptr;
+  GW_TRY(CudaStatus(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), doing));
+  const Buffer event =
+      Own(created, 0, index_, [](void* own) { cudaEventDestroy(static_cast<cudaEvent_t>(own)); });
+  GW_TRY(CudaStatus(cudaEventRecord(created, stream), doing));
+  return [event, doing, index = index_]() -> absl::StatusOr<bool> {
+    const ScopedCudaDevice current(index);
+    const cudaError_t state = cudaEventQuery(event.as<CUevent_st>());
+    if (state == cudaErrorNotReady) return false;
+    GW_TRY(CudaStatus(state, doing));
+    return true;
+  };
+}
+
 absl::Status CudaDevice::Copy(void* to, const void* from, int64_t size) {
   const ScopedCudaDevice scope(index_);
   return CudaStatus(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_), "copying");

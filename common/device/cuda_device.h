@@ -31,6 +31,8 @@ class CudaDevice final : public Device {
   absl::StatusOr<Buffer> Allocate(int64_t size) override;
   absl::StatusOr<Buffer> AllocateStaging(int64_t size) override;
   absl::Status Adopt(uint64_t cuda_stream) override;
+  absl::Status StepAside() override;
+  absl::StatusOr<Marker> Mark(uint64_t cuda_stream) const override;
   absl::Status Copy(void* to, const void* from, int64_t size) override;
   absl::Status Synchronize() override;
 
@@ -39,6 +41,7 @@ class CudaDevice final : public Device {
  private:
   const int index_;
   cudaStream_t stream_ = nullptr;
+  Buffer own_stream_;
 };
 
 }  // namespace gradweld

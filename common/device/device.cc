@@ -25,7 +25,12 @@ class CpuDevice final : public Device {
   absl::StatusOr<Buffer> Allocate(int64_t size) override { return AllocateHost(size); }
   absl::StatusOr<Buffer> AllocateStaging(int64_t size) override { return AllocateHost(size); }
   absl::Status Adopt(uint64_t /*cuda_stream*/) override { return absl::OkStatus(); }
+  absl::Status StepAside() override { return absl::OkStatus(); }
   absl::Status Synchronize() override { return absl::OkStatus(); }
+
+  absl::StatusOr<Marker> Mark(uint64_t /*cuda_stream*/) const override {
+    return [] { return true; };
+  }
 
   absl::Status Copy(void* to, const void* from, int64_t size) override {
     std::memcpy(to, from, size);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -27,6 +28,9 @@ struct MemoryInfo {
   int64_t free = 0;
 };
 
+// Says, without waiting, whether a device has got to a point in a queue.
+using Marker = std::function<absl::StatusOr<bool>()>;
+
 // A processor's memory, and one ordered queue of work on it. On a GPU the queue is a CUDA stream;
 // on the CPU everything happens at once. Not thread-safe.
 class Device {
@@ -44,6 +48,10 @@ class Device {
 
   // Queues later work on the caller's CUDA stream, behind all earlier work.
   virtual absl::Status Adopt(uint64_t cuda_stream) = 0;
+  // Queues later work on a CUDA stream of its own, which waits for no other.
+  virtual absl::Status StepAside() = 0;
+  // Marks the end of what is now queued on a caller's CUDA stream. Thread-safe.
+  virtual absl::StatusOr<Marker> Mark(uint64_t cuda_stream) const = 0;
   // Queues a copy. Either side may be host or device memory.
   virtual absl::Status Copy(void* to, const void* from, int64_t size) = 0;
   virtual absl::Status Synchronize() = 0;

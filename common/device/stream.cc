@@ -6,14 +6,32 @@
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
 #include <optional>
 
 namespace gradweld {
 namespace {
 
-constexpr std::chrono::milliseconds kHelpLimit(2);
+using std::chrono::microseconds;
+
+// How long a blocked caller polls in vain before it sleeps, with a core of its own and without.
+constexpr microseconds kHelperSpin(500);
+constexpr microseconds kCrowdedHelperSpin(100);
+// A caller with a core of its own offers it to other threads once nothing has moved for this long.
+constexpr microseconds kYieldAfter(20);
+// A caller that has helped is often back at once. Until this has passed the Links are not armed,
+// which spares the peers a system call for each message and this process a needless wake-up.
+constexpr microseconds kGrace(500);
 
 }  // namespace
+
+struct Stream::Alarm {
+  explicit Alarm(boost::asio::io_context& io) : timer(io) {}
+
+  std::mutex mutex;
+  boost::asio::steady_timer timer;
+  std::atomic<Clock::time_point> due = Clock::time_point::max();
+};
 
 struct Stream::Entry {
   Entry(TaskGroup* group, Task task, bool* progress)
@@ -28,7 +46,7 @@ struct Stream::Entry {
 };
 
 Stream::Stream(std::chrono::microseconds spin)
-    : spin_(spin), io_(std::make_unique<boost::asio::io_context>()), thread_([this] { Run(); }) {}
+    : spin_(spin), io_(std::make_unique<boost::asio::io_context>()), alarm_(std::make_unique<Alarm>(*io_)), thread_([this] { Run(); }) {}
 
 Stream::~Stream() {
   io_->stop();
@@ -36,27 +54,76 @@ Stream::~Stream() {
 }
 
 void Stream::Wake() {
-  if (!polling_ && !wake_posted_.exchange(true)) {
+  if (!polling_) Rouse();
+}
+
+void Stream::Rouse() {
+  if (!wake_posted_.exchange(true)) {
     boost::asio::post(*io_, [this] { wake_posted_.exchange(false); });
   }
 }
 
-void Stream::Help(absl::FunctionRef<bool()> done) {
-  std::unique_lock lock(driver_, std::try_to_lock);
-  if (lock.owns_lock()) {
-    if (Drive(Clock::now() + kHelpLimit, done)) return;
-    lock.unlock();
+void Stream::WakeAt(Clock::time_point when) {
+  if (alarm_->due.load() <= when) return;
+  const std::lock_guard lock(alarm_->mutex);
+  if (alarm_->due.load() <= when) return;
+  alarm_->due = when;
+  alarm_->timer.expires_at(when);
+  alarm_->timer.async_wait([this, when](const boost::system::error_code& /*cancelled*/) mutable {
+    alarm_->due.compare_exchange_strong(when, Clock::time_point::max());
+  });
+}
+
+void Stream::Help(absl::FunctionRef<bool()> done, Clock::duration limit) {
+  const bool crowded = spin_ == microseconds();
+  const Clock::time_point start = Clock::now();
+  Clock::time_point last_progress = start;
+  std::unique_lock lock(driver_, std::defer_lock);
+  bool armed = false;
+  ++helpers_;
+  while (!armed) {
+    const bool driving = lock.owns_lock() || lock.try_lock();
+    if (driving) polling_ = true;
+    const bool progress = driving && PollRound();
+    const Clock::time_point now = Clock::now();
+    if (done() || now - start >= limit) break;
+    if (progress) {
+      last_progress = now;
+    } else if (now - last_progress >= (crowded ? kCrowdedHelperSpin : kHelperSpin)) {
+      if (!driving) break;
+      armed = Settle(/*arm=*/true);
+    } else if (crowded || !driving || now - last_progress >= kYieldAfter) {
+      std::this_thread::yield();
+    }
   }
-  Wake();
+  --helpers_;
+  if (lock.owns_lock()) return StopHelping(std::move(lock), armed);
+  Rouse();  // The Stream's thread may be making way for this one.
 }
 
 void Stream::HelpUntil(absl::FunctionRef<bool()> done) {
-  const std::lock_guard lock(driver_);
+  ++helpers_;
+  std::unique_lock lock(driver_);
   polling_ = true;
   while (!done()) {
     if (!PollRound()) std::this_thread::yield();
   }
-  Drive(Clock::time_point::max(), done);
+  --helpers_;
+  StopHelping(std::move(lock), /*armed=*/false);
+}
+
+void Stream::StopHelping(std::unique_lock<std::mutex> lock, bool armed) {
+  bool settled = armed;
+  for (int round = 0; !settled && round < 4; ++round) settled = Settle(/*arm=*/busy_ > 0);
+  armed = armed || busy_ > 0;
+  unarmed_until_ = armed ? Clock::time_point() : Clock::now() + kGrace;
+  const Clock::time_point check = unarmed_until_;
+  lock.unlock();
+  if (!settled || missed_) {
+    Wake();
+  } else if (!armed) {
+    WakeAt(check);
+  }
 }
 
 void Stream::Add(TaskGroup* group, Task task) {
@@ -73,29 +140,37 @@ void Stream::Run() {
   const auto keep_running = boost::asio::make_work_guard(*io_);
   while (io_->run_one() > 0) {
     io_->poll();
-    const std::lock_guard lock(driver_);
-    Drive(Clock::time_point::max(), [] { return false; });
+    missed_ = true;
+    const std::unique_lock lock(driver_, std::try_to_lock);
+    if (lock.owns_lock()) Serve();
   }
 }
 
-bool Stream::Drive(Clock::time_point deadline, absl::FunctionRef<bool()> done) {
-  Clock::time_point last_progress = Clock::now();
-  for (Clock::time_point now = last_progress; now < deadline;) {
+void Stream::Serve() {
+  was_busy_ = false;
+  for (Clock::time_point last_progress = Clock::now(); helpers_ == 0;) {
     polling_ = true;
     const bool progress = PollRound();
-    now = Clock::now();
+    const Clock::time_point now = Clock::now();
     if (progress) {
       last_progress = now;
-    } else if (now - last_progress >= spin_ || done()) {
-      polling_ = false;
-      arming_ = true;
-      const bool idle = !PollRound();
-      arming_ = false;
-      if (idle) return true;
+    } else if (now - last_progress >= spin_ || (busy_ == 0 && !was_busy_)) {
+      const bool arm = busy_ > 0 || now >= unarmed_until_;
+      if (!Settle(arm)) continue;
+      if (!arm) WakeAt(unarmed_until_);
+      return;
     }
   }
   polling_ = false;
-  return false;
+}
+
+bool Stream::Settle(bool arm) {
+  polling_ = false;
+  missed_ = false;
+  arming_ = arm;
+  const bool idle = !PollRound();
+  arming_ = false;
+  return idle;
 }
 
 bool Stream::PollRound() {

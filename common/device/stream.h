@@ -25,16 +25,37 @@ class TaskGroup;
 // When none can go on it spins for a moment, then sleeps until a socket or Wake() rouses it.
 class Stream {
  public:
+  using Clock = std::chrono::steady_clock;
+
+  // Held by a Task while others wait for it to move tensor bytes. A Stream with such work is worth
+  // spinning for, and is never left unattended.
+  class Busy {
+   public:
+    explicit Busy(Stream& stream) : stream_(stream) {
+      ++stream_.busy_;
+      stream_.was_busy_ = true;
+    }
+    Busy(const Busy&) = delete;
+    ~Busy() { --stream_.busy_; }
+
+   private:
+    Stream& stream_;
+  };
+
+  // Without `spin` it takes the cores to be oversubscribed.
   explicit Stream(std::chrono::microseconds spin = {});
   // Every TaskGroup that used this Stream must have been cancelled.
   ~Stream();
 
   // Makes the Stream poll its Tasks again. Callable from any thread.
   void Wake();
+  // Likewise, at `when` or sooner. Only the earliest such wish is kept, so a Task that finds itself
+  // woken early must ask again.
+  void WakeAt(Clock::time_point when);
 
   // Runs the Tasks on the calling thread until `done`, which saves two wake-ups. Work that stalls
-  // or takes more than a moment is left to the Stream's own thread.
-  void Help(absl::FunctionRef<bool()> done);
+  // or outlasts `limit` is left to the Stream's own thread.
+  void Help(absl::FunctionRef<bool()> done, Clock::duration limit = std::chrono::seconds(1));
 
   // Likewise, but never gives up or sleeps. For work that waits for nothing outside this process.
   void HelpUntil(absl::FunctionRef<bool()> done);
@@ -49,18 +70,25 @@ class Stream {
 
  private:
   friend class TaskGroup;
-  using Clock = std::chrono::steady_clock;
+  struct Alarm;
   struct Entry;
 
   void Add(TaskGroup* group, Task task);
+  void Rouse();
   void Run();
-  // Returns true once everything waits and is armed, or false at `deadline`.
-  bool Drive(Clock::time_point deadline, absl::FunctionRef<bool()> done);
+  void Serve();
+  // Gives up the driver's lock, and sees to it that the Tasks are polled again when they must be.
+  void StopHelping(std::unique_lock<std::mutex> lock, bool armed);
+  // The last round before a pause. Returns whether nothing moved.
+  bool Settle(bool arm);
   bool PollRound();
   void DropCancelled();
 
   const std::chrono::microseconds spin_;
   const std::unique_ptr<boost::asio::io_context> io_;
+  const std::unique_ptr<Alarm> alarm_;
+  std::atomic<int> helpers_ = 0;
+  std::atomic<bool> missed_ = false;  // The Stream's thread was woken while a helper drove.
   std::atomic<bool> wake_posted_ = false;
   std::atomic<bool> polling_ = false;  // Another round is sure to follow, so Wake() can rest.
 
@@ -68,10 +96,13 @@ class Stream {
   std::list<Entry> inbox_;
   std::atomic<bool> inbox_filled_ = false;
 
-  std::mutex driver_;  // Held by whoever runs the Tasks. Guards the next three.
+  std::mutex driver_;  // Held by whoever runs the Tasks. Guards the rest of this block.
   std::list<Entry> entries_;
   bool progress_ = false;
   bool arming_ = false;
+  int busy_ = 0;
+  bool was_busy_ = false;
+  Clock::time_point unarmed_until_;
 
   std::thread thread_;
 };

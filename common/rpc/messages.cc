@@ -3,13 +3,13 @@
 #include <google/protobuf/util/json_util.h>
 
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 
 namespace gradweld {
 namespace {
 
-constexpr int kMaxTensors = 1 << 20;
 constexpr int64_t kMaxElements = int64_t{1} << 42;
 
 }  // namespace
@@ -61,12 +61,11 @@ absl::StatusOr<RouteSpec> FromProto(const v1::RouteSpec& spec) {
                                                    " tensors and ", kMaxElements, " elements"));
   };
   if (!v1::Rule_IsValid(spec.rule())) return absl::InvalidArgumentError("unknown update rule");
-  if (spec.tensors_size() > kMaxTensors) return too_large();
+  if (std::cmp_greater(spec.tensors_size(), kMaxTensors)) return too_large();
   RouteSpec result{.rule = static_cast<Rule>(spec.rule()), .keeps_sum = spec.keeps_sum()};
   double elements = 0;
   for (const v1::TensorSpec& tensor : spec.tensors()) {
-    const bool updatable = spec.rule() == v1::RULE_NONE || tensor.dtype() != v1::DTYPE_UINT8;
-    bool valid = v1::DType_IsValid(tensor.dtype()) && updatable && tensor.moments() >= 0 &&
+    bool valid = v1::DType_IsValid(tensor.dtype()) && IsTrainable(static_cast<DType>(tensor.dtype())) && tensor.moments() >= 0 &&
                  tensor.moments() <= kMaxMoments;
     double count = 1;
     for (const int64_t extent : tensor.shape()) {
@@ -99,6 +98,21 @@ absl::StatusOr<Route> FromProto(const v1::Route& route) {
   return result;
 }
 
+Topology FromProto(const v1::Topology& proto) {
+  Topology topology{.host_of_rank = {proto.host_of_rank().begin(), proto.host_of_rank().end()}};
+  int lanes = 0;
+  for (const v1::Topology::Worker& worker : proto.workers()) {
+    topology.workers.push_back({worker.host(), worker.rank(), lanes, worker.lanes()});
+    lanes += worker.lanes();
+  }
+  if (proto.chunk_bytes() > 0) {
+    topology.chunk_bytes = RoundUp(
+        std::clamp(proto.chunk_bytes(), Topology::kLeastChunkBytes, Topology::kMostChunkBytes),
+        kCacheLine);
+  }
+  return topology;
+}
+
 v1::Report FailureReport(JobId job, const absl::Status& error) {
   v1::Report report;
   report.mutable_failure()->set_job(job);
@@ -106,14 +120,19 @@ v1::Report FailureReport(JobId job, const absl::Status& error) {
   return report;
 }
 
-std::string ToJson(const v1::ClusterStatus& status) {
+std::string ToJson(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = true;
   options.always_print_primitive_fields = true;
   options.preserve_proto_field_names = true;
   std::string json;
-  std::ignore = google::protobuf::util::MessageToJsonString(status, &json, options);
+  std::ignore = google::protobuf::util::MessageToJsonString(message, &json, options);
   return json;
+}
+
+absl::Status FromJson(const std::string& json, google::protobuf::Message* message) {
+  const auto status = google::protobuf::util::JsonStringToMessage(json, message);
+  return status.ok() ? absl::OkStatus() : absl::InvalidArgumentError(std::string(status.message()));
 }
 
 }  // namespace gradweld

@@ -126,6 +126,22 @@ class AttendReactor final : public grpc::ServerBidiReactor<v1::Report, v1::Comma
   bool closing_ = false;
 };
 
+class GrpcCollectStream final : public CollectStream {
+ public:
+  using Messages = grpc::ServerReaderWriter<v1::CollectReply, v1::CollectRequest>;
+
+  GrpcCollectStream(grpc::ServerContext& context, Messages& messages)
+      : context_(context), messages_(messages) {}
+
+  bool Read(v1::CollectRequest* request) override { return messages_.Read(request); }
+  void Write(const v1::CollectReply& reply) override { messages_.Write(reply); }
+  bool cancelled() const override { return context_.IsCancelled(); }
+
+ private:
+  grpc::ServerContext& context_;
+  Messages& messages_;
+};
+
 class CoordinatorService final
     : public v1::Coordinator::WithCallbackMethod_Attend<v1::Coordinator::Service> {
  public:
@@ -135,6 +151,14 @@ class CoordinatorService final
   grpc::ServerBidiReactor<v1::Report, v1::Command>* Attend(
       grpc::CallbackServerContext* context) override {
     return AttendReactor::Start(handler_, Authorize(*context, expected_));
+  }
+
+  grpc::Status Collect(grpc::ServerContext* context,
+                       GrpcCollectStream::Messages* messages) override {
+    if (grpc::Status refusal = Authorize(*context, expected_); !refusal.ok()) return refusal;
+    GrpcCollectStream stream(*context, *messages);
+    const absl::Status outcome = handler_.Collect(stream);
+    return {static_cast<grpc::StatusCode>(outcome.raw_code()), MessageOf(outcome)};
   }
 
   grpc::Status GetStatus(grpc::ServerContext* context, const v1::StatusRequest* /*request*/,

@@ -20,6 +20,16 @@ class PeerStream {
   virtual void Close() = 0;
 };
 
+// The server's end of one Collect call. For one thread, and blocks.
+class CollectStream {
+ public:
+  virtual ~CollectStream() = default;
+  // False after the last request.
+  virtual bool Read(v1::CollectRequest* request) = 0;
+  virtual void Write(const v1::CollectReply& reply) = 0;
+  virtual bool cancelled() const = 0;
+};
+
 using PeerId = uint64_t;
 
 // What stands behind the Coordinator service. Called from many threads, for authorized calls only.
@@ -29,7 +39,8 @@ class CoordinatorHandler {
   virtual PeerId Connected(std::shared_ptr<PeerStream> stream) = 0;
   virtual void Received(PeerId peer, const v1::Report& report) = 0;
   virtual void Disconnected(PeerId peer) = 0;
-  // May block.
+  // These may block.
+  virtual absl::Status Collect(CollectStream& stream) = 0;
   virtual v1::ClusterStatus GetStatus() = 0;
 };
 

@@ -22,12 +22,16 @@ struct LinkEndpoint {
   std::string local_socket;  // An abstract Unix socket's name.
 };
 
+// What a Link carries: an optimizer's operations, the bytes of collectives, or word of them.
+enum class Channel : int64_t { kSteps, kBulk, kControl };
+
 // Which Link is wanted, and the proof that the caller may have it.
 struct LinkRequest {
   JobId job = 0;
   std::array<char, 64> key{};  // The job's secret, which the coordinator gave its ranks.
   int32_t rank = 0;
   int32_t lane = 0;  // Among all of the job's lanes.
+  Channel channel = Channel::kSteps;
 };
 
 struct LinkSizes {
@@ -42,7 +46,7 @@ struct LinkSizes {
 };
 
 struct Hello {
-  static constexpr uint64_t kProtocol = 0x0001'646c'6577'7767;  // "gwweld", version 1.
+  static constexpr uint64_t kProtocol = 0x0002'646c'6577'7767;  // "gwweld", version 2.
 
   uint64_t protocol = kProtocol;
   LinkRequest request;

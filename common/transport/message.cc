@@ -29,9 +29,11 @@ Task SendMessage(Link& link, const std::string& bytes) {
   Head head;
   head.size = static_cast<uint32_t>(bytes.size());
   std::memcpy(head.start.data(), bytes.data(), head.inline_size());
-  GW_CO_TRY(co_await Send(link, BytesOf(&head)));
-  if (head.size == head.inline_size()) co_return absl::OkStatus();
-  co_return co_await Send(link, Remainder(head, bytes));
+  if (head.size == head.inline_size()) co_return co_await Send(link, BytesOf(&head));
+  const std::array<Bytes, 2> pieces{BytesOf(&head), Remainder(head, bytes)};
+  if (!link.lends()) co_return co_await Send(link, pieces);
+  GW_CO_TRY(co_await Send(link, pieces[0]));
+  co_return co_await Send(link, pieces[1]);
 }
 
 Task ReceiveMessage(Link& link, std::string* bytes) {

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "common/core/protocol.h"
+#include "common/core/archive.h"
 #include "common/transport/link.h"
 
 namespace gradweld {
@@ -12,7 +12,6 @@ namespace gradweld {
 Task SendMessage(Link& link, const std::string& bytes);
 Task ReceiveMessage(Link& link, std::string* bytes);
 
-// Receives a Proposal or a Verdict.
 template <class Message>
 Task ReceiveDecoded(Link& link, Message* message) {
   std::string bytes;

@@ -13,6 +13,8 @@ namespace gradweld {
 class TensorLink {
  public:
   TensorLink(std::unique_ptr<Link> link, Device& device);
+  // For tensors in host memory.
+  explicit TensorLink(std::unique_ptr<Link> link) : host_(std::move(link)) {}
 
   Link& host() const { return *host_; }
   Link& tensors() const { return staged_ ? *staged_ : *host_; }

@@ -1,21 +1,21 @@
 #include "coordinator/fusion/fusion_groups.h"
 
+#include "common/collective/fusion_buffer.h"
+
 namespace gradweld {
 
 std::vector<FusionGroup> SealFusionGroups(const std::vector<TensorSpec>& tensors, int first,
                                           const FusionOptions& options) {
+  const FusionLimits limits{.bytes = options.max_bytes, .count = options.max_tensors};
   std::vector<FusionGroup> groups;
-  int64_t bytes = 0;
+  FusionBuffer<int> buffer;
+  const auto keep = [&](const FusionBuffer<int>::Group& group) {
+    groups.push_back({group.items.front(), group.items.back() + 1});
+  };
   for (int tensor = first; tensor < std::ssize(tensors); ++tensor) {
-    const int64_t size = tensors[tensor].bytes();
-    if (groups.empty() || bytes + size > options.max_bytes ||
-        tensor - groups.back().begin == options.max_tensors) {
-      groups.push_back({tensor, tensor});
-      bytes = 0;
-    }
-    ++groups.back().end;
-    bytes += size;
+    buffer.Add(tensor, tensors[tensor].bytes(), limits, absl::Time(), keep);
   }
+  if (!buffer.empty()) keep(buffer.Seal(SealReason::kFlush));
   return groups;
 }
 

@@ -177,6 +177,7 @@ v1::ClusterStatus Cluster::Status() const {
     worker.set_id(id);
     *worker.mutable_info() = record.info;
     *worker.mutable_stats() = record.stats;
+    worker.mutable_stats()->clear_fusion();  // It is shown with the jobs.
   }
   for (const auto& [id, job] : jobs_) *status.add_jobs() = job.Status();
   *status.mutable_counters() = state_.counters;

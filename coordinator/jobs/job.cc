@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/core/text.h"
+#include "common/rpc/fusion_policy.h"
 
 namespace gradweld {
 namespace {
@@ -39,7 +40,7 @@ absl::Status Job::CheckVacancy(const v1::Join& join) const {
 
 absl::Status Job::Add(PeerId peer, const v1::Join& join, absl::Time now) {
   const int other = ranks_.empty() ? join.rank() : ranks_.begin()->first;
-  ranks_[join.rank()].peer = peer;
+  ranks_[join.rank()] = {.peer = peer, .join = join};
   if (join.world_size() != world_size_) {
     return absl::InvalidArgumentError(
         BothSides("the world size", other, world_size_, join.rank(), join.world_size()));
@@ -47,6 +48,15 @@ absl::Status Job::Add(PeerId peer, const v1::Join& join, absl::Time now) {
   if (join.device_kind() != device_kind_) {
     return absl::InvalidArgumentError(BothSides("the device", other, NameOf(device_kind_),
                                                 join.rank(), NameOf(join.device_kind())));
+  }
+  if (const std::string& strategy = join.fusion_strategy(); !strategy.empty()) {
+    GW_TRY(ParseStrategy(strategy).status());
+    if (!strategy_.empty() && strategy != strategy_) {
+      return absl::InvalidArgumentError(
+          BothSides("the fusion strategy", strategy_rank_, strategy_, join.rank(), strategy));
+    }
+    strategy_ = strategy;
+    strategy_rank_ = join.rank();
   }
   if (std::ssize(ranks_) < world_size_) return absl::OkStatus();
   waiting_since_ = now;
@@ -60,11 +70,13 @@ absl::Status Job::Open(absl::Time now) {
         "the coordinator has no workers. Start one with `gradweld worker --coordinator ADDRESS`.");
   }
   routes_.emplace(id_, AssignWorkers(cluster_.workers, device_kind_), cluster_);
+  const v1::Topology topology = Survey();
   for (const Assignment& assignment : routes_->assignments()) {
     v1::OpenJob& open = *cluster_.outbox.To(assignment.worker).mutable_open_job();
     open.set_job(id_);
     open.set_key(key_);
-    open.set_world_size(world_size_);
+    *open.mutable_topology() = topology;
+    open.set_fusion_strategy(strategy_);
     open.set_first_lane(assignment.first_lane);
     open.set_lanes(assignment.lanes);
     opening_.insert(assignment.worker);
@@ -72,10 +84,34 @@ absl::Status Job::Open(absl::Time now) {
   return absl::OkStatus();
 }
 
+v1::Topology Job::Survey() const {
+  v1::Topology topology;
+  std::map<std::string, int> hosts;
+  std::map<std::string, int> embedding;
+  for (const auto& [number, rank] : ranks_) {
+    topology.add_host_of_rank(hosts.emplace(rank.join.host_identity(), hosts.size()).first->second);
+    topology.set_chunk_bytes(std::max(topology.chunk_bytes(), rank.join.chunk_bytes()));
+    if (!rank.join.worker().empty()) embedding.emplace(rank.join.worker(), number);
+  }
+  const auto find = [](const std::map<std::string, int>& numbers, const std::string& key) {
+    return numbers.contains(key) ? numbers.at(key) : -1;
+  };
+  for (const Assignment& assignment : routes_->assignments()) {
+    const v1::WorkerInfo& info = cluster_.workers.at(assignment.worker).info;
+    v1::Topology::Worker& worker = *topology.add_workers();
+    worker.set_host(find(hosts, info.host_identity()));
+    worker.set_rank(find(embedding, info.incarnation()));
+    worker.set_lanes(assignment.lanes);
+  }
+  return topology;
+}
+
 void Job::Admit() {
   v1::Admission admission;
   admission.set_job(id_);
   admission.set_key(key_);
+  *admission.mutable_topology() = Survey();
+  admission.set_fusion_strategy(strategy_);
   for (const Assignment& assignment : routes_->assignments()) {
     v1::LaneRange& range = *admission.add_lanes();
     *range.mutable_worker() = cluster_.workers.at(assignment.worker).info;
@@ -98,8 +134,6 @@ absl::Status Job::FromTrainer(int rank, const v1::Report& report) {
     return FromProto(report.failure().error());
   } else if (report.has_seal() && routes_) {
     return routes_->Seal(member.peer, rank, report.seal());
-  } else if (report.has_forget() && routes_) {
-    routes_->Forget(member.peer, report.forget());
   } else {
     return absl::InvalidArgumentError(absl::StrCat("rank ", rank, " sent a message out of turn"));
   }
@@ -182,6 +216,8 @@ v1::JobStatus Job::Status() const {
     status.set_workers(static_cast<int>(routes_->assignments().size()));
     status.set_parameters(routes_->parameters());
     status.set_state_bytes(routes_->state_bytes());
+    const auto& led = cluster_.workers.at(routes_->assignments()[0].worker).stats.fusion();
+    if (led.contains(id_)) *status.mutable_fusion() = led.at(id_);
   }
   return status;
 }

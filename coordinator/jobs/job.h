@@ -36,11 +36,13 @@ class Job {
  private:
   struct Rank {
     PeerId peer = 0;
+    v1::Join join;
     v1::TrainerHeartbeat progress;
     bool left = false;
   };
 
   absl::Status Open(absl::Time now);
+  v1::Topology Survey() const;
   void Admit();
   absl::Status WatchForLaggards(absl::Time now);
 
@@ -54,6 +56,8 @@ class Job {
 
   std::map<int, Rank> ranks_;
   int left_ = 0;
+  std::string strategy_;  // Of fusion, and the last rank to have asked for it.
+  int strategy_rank_ = 0;
   std::optional<RouteBook> routes_;  // Once workers are chosen.
   std::set<PeerId> opening_;
 

@@ -33,7 +33,7 @@ absl::Status RouteBook::Seal(PeerId peer, int rank, const v1::RouteSpec& request
 }
 
 absl::Status RouteBook::CheckExtendsParameters(int rank, const RouteSpec& spec) const {
-  if (spec.rule == Rule::kNone || parameters_ == 0) return absl::OkStatus();
+  if (parameters_ == 0) return absl::OkStatus();
   const Entry& current = entries_.at(parameters_);
   RouteSpec prefix = spec;
   if (current.installing.empty()) {
@@ -47,8 +47,7 @@ absl::Status RouteBook::CheckExtendsParameters(int rank, const RouteSpec& spec) 
 }
 
 absl::StatusOr<RouteBook::Entry*> RouteBook::Create(int rank, RouteSpec spec) {
-  const bool holds_state = spec.rule != Rule::kNone;
-  Route route = holds_state && parameters_ != 0 ? entries_.at(parameters_).route : Route();
+  Route route = parameters_ != 0 ? entries_.at(parameters_).route : Route();
   const std::vector<FusionGroup> groups =
       SealFusionGroups(spec.tensors, static_cast<int>(route.spec.tensors.size()));
   std::vector<WorkerRoom> rooms;
@@ -64,7 +63,7 @@ absl::StatusOr<RouteBook::Entry*> RouteBook::Create(int rank, RouteSpec spec) {
   for (size_t lane = 0; lane < route.shards.size(); ++lane) {
     std::ranges::copy(placement.shards[lane], std::back_inserter(route.shards[lane]));
   }
-  if (holds_state) parameters_ = route.id;
+  parameters_ = route.id;
   by_spec_[route.spec] = route.id;
   Entry& entry = entries_[route.id];
   entry = {.route = std::move(route), .first_rank = rank, .added_bytes = placement.state_bytes};
@@ -104,13 +103,6 @@ void RouteBook::Installed(PeerId worker, RouteId route, const absl::Status& outc
   } else if (entry.installing.empty()) {
     for (const PeerId peer : entry.holders) Answer(peer, entry);
   }
-}
-
-void RouteBook::Forget(PeerId peer, RouteId route) {
-  const auto found = entries_.find(route);
-  if (found == entries_.end() || found->second.route.spec.rule != Rule::kNone) return;
-  found->second.holders.erase(peer);
-  if (found->second.holders.empty()) Drop(route);
 }
 
 void RouteBook::Drop(RouteId route) {

@@ -16,8 +16,8 @@ struct ClusterState {
   v1::ClusterCounters counters;
 };
 
-// One job's Routes. The first rank to ask for a spec causes it to be sealed, and every rank gets
-// that Route once all workers have installed it. It is dropped when no rank holds it any more.
+// The Routes of one job's optimizer. The first rank to ask for a spec causes it to be sealed, and every rank gets
+// that Route once all workers have installed it.
 class RouteBook {
  public:
   RouteBook(JobId job, std::vector<Assignment> assignments, ClusterState& cluster)
@@ -29,7 +29,6 @@ class RouteBook {
   // the ranks disagree on the parameters.
   absl::Status Seal(PeerId peer, int rank, const v1::RouteSpec& request);
   void Installed(PeerId worker, RouteId route, const absl::Status& outcome);
-  void Forget(PeerId peer, RouteId route);
 
   const std::vector<Assignment>& assignments() const { return assignments_; }
   int64_t parameters() const;

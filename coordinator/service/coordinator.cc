@@ -6,7 +6,7 @@ namespace gradweld {
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
     const CoordinatorOptions& options) {
-  std::unique_ptr<Coordinator> self(new Coordinator(options.quiet));
+  std::unique_ptr<Coordinator> self(new Coordinator(options));
   Coordinator* const coordinator = self.get();
   if (options.metrics) {
     GW_ASSIGN(self->metrics_, MetricsServer::Create(*options.metrics, [coordinator] {
@@ -15,6 +15,10 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(
     self->metrics_address_ = self->metrics_->address().ToString();
   }
   GW_ASSIGN(self->server_, RpcServer::ForCoordinator(options.rpc, *self));
+  {
+    const absl::MutexLock lock(&self->mutex_);
+    self->target_ = self->target();
+  }
   self->ticker_ = std::thread([coordinator] {
     while (!coordinator->stopping_.WaitForNotificationWithTimeout(kPingInterval)) {
       coordinator->Tick();
@@ -71,6 +75,14 @@ v1::ClusterStatus Coordinator::GetStatus() {
   return status;
 }
 
+absl::Status Coordinator::Collect(CollectStream& stream) {
+  if (!collect_) return absl::UnimplementedError("only a coordinator daemon takes this call");
+  mutex_.LockWhen(absl::Condition(+[](std::string* target) { return !target->empty(); }, &target_));
+  const std::string target = target_;
+  mutex_.Unlock();
+  return collect_(target, stream);
+}
+
 void Coordinator::Deliver() {
   for (auto& [peer, command] : cluster_.TakeLetters()) {
     const auto stream = streams_.find(peer);
@@ -104,6 +116,19 @@ std::vector<Metric> Coordinator::Metrics() {
                        static_cast<int64_t>(job.steps()), labels});
     metrics.push_back({"gradweld_job_state_bytes", "Worker memory reserved for the job.",
                        job.state_bytes(), labels});
+    for (const auto& [collective, counters] : job.fusion().collectives()) {
+      auto more = labels;
+      more["collective"] = collective;
+      metrics.push_back({"gradweld_job_collectives_total", "Collectives that the ranks agreed on.",
+                         counters.operations_submitted(), more});
+      metrics.push_back({"gradweld_job_collective_bytes_total", "Their size.",
+                         counters.bytes_submitted(), more});
+      for (const auto& [reason, groups] : counters.groups_by_reason()) {
+        more["reason"] = reason;
+        metrics.push_back(
+            {"gradweld_job_fusion_groups_total", "Groups of collectives sealed.", groups, more});
+      }
+    }
   }
   return metrics;
 }

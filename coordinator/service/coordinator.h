@@ -17,6 +17,8 @@ struct CoordinatorOptions {
   RpcServer::Options rpc;
   std::optional<Address> metrics;
   bool quiet = false;  // See Cluster.
+  // Serves one Collect call, on a thread of its own. `target` is where this coordinator listens.
+  std::function<absl::Status(const std::string& target, CollectStream&)> collect;
 };
 
 // Puts a Cluster behind gRPC, a clock and a Prometheus endpoint.
@@ -32,15 +34,19 @@ class Coordinator final : private CoordinatorHandler {
   v1::ClusterStatus GetStatus() override;
 
  private:
-  explicit Coordinator(bool quiet) : cluster_(quiet) {}
+  explicit Coordinator(const CoordinatorOptions& options) : collect_(options.collect), cluster_(options.quiet) {}
 
   PeerId Connected(std::shared_ptr<PeerStream> stream) override;
   void Received(PeerId peer, const v1::Report& report) override;
   void Disconnected(PeerId peer) override;
+  absl::Status Collect(CollectStream& stream) override;
 
   void Deliver() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Tick();
   std::vector<Metric> Metrics();
+
+  const decltype(CoordinatorOptions::collect) collect_;
+  std::string target_ ABSL_GUARDED_BY(mutex_);
 
   absl::Mutex mutex_;
   Cluster cluster_ ABSL_GUARDED_BY(mutex_);

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/core/text.h"
 #include "common/device/host.h"
+#include "node/gateway.h"
 #include "worker/service/worker.h"
 
 namespace gradweld {
@@ -72,6 +73,9 @@ absl::StatusOr<std::unique_ptr<Coordinator>> StartCoordinator(const Token& token
   CoordinatorOptions options{.rpc = {.token = token}};
   GW_ASSIGN(options.rpc.address, ListenAddress(flags));
   GW_ASSIGN(options.metrics, ParseFlag("--metrics-listen", flags.metrics_listen));
+  options.collect = [token](const std::string& target, CollectStream& stream) {
+    return ServeCollect({.address = target, .token = token}, stream);
+  };
   GW_ASSIGN(auto coordinator, Coordinator::Create(options));
   Announce(absl::StrCat("coordinator listening on ", coordinator->target(), ", metrics on http://",
                         coordinator->metrics_address(), "/metrics"));

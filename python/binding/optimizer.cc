@@ -109,6 +109,10 @@ class ParameterTable {
     return true;
   }
 
+  void Meet(const std::string& name) const {
+    Run([&](Client& client) { return client.Meet(name); });
+  }
+
   // The last step's norm, clip factor and skip flag, fetched once.
   std::optional<std::tuple<std::optional<float>, float, bool>> ReadReport() {
     if (!last_step_clipped_) return std::nullopt;
@@ -262,6 +266,7 @@ void DefineOptimizer(nb::module_& module) {
       .def("append", &ParameterTable::Append)
       .def("step", &ParameterTable::Step, nb::arg("groups"), nb::arg("max_grad_norm").none(),
            nb::arg("loss_scale").none(), nb::arg("found_inf").none(), nb::arg("stream"))
+      .def("meet", &ParameterTable::Meet)
       .def("read_report", &ParameterTable::ReadReport)
       .def("read_state", &ParameterTable::ReadState)
       .def("load_state", &ParameterTable::LoadState);

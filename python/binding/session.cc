@@ -5,62 +5,19 @@
 #include <nanobind/stl/vector.h>
 
 #include "absl/time/clock.h"
-#include "python/binding/tensor_view.h"
 
 namespace gradweld::python {
-namespace {
-
-// The caller has made them contiguous, and put them on the session's device. A type without
-// arithmetic is described as its bytes.
-std::vector<Tensor> TensorsOf(const nb::list& objects) {
-  std::vector<Tensor> tensors;
-  for (const nb::handle object : objects) {
-    const TensorView view(object);
-    TensorSpec spec{.dtype = view.dtype().value_or(DType::kUInt8),
-                    .shape = {view.shape().begin(), view.shape().end()}};
-    if (!view.dtype() && view.element_bytes() > 1) spec.shape.push_back(view.element_bytes());
-    tensors.push_back({std::move(spec), view.data()});
-  }
-  return tensors;
-}
-
-struct Work {
-  Handle handle;
-  nb::object session;
-
-  bool Wait(std::optional<double> seconds) const {
-    auto& shared = nb::cast<SharedSession&>(session);
-    if (!handle.done()) {
-      const std::shared_ptr<Client> alive = shared.client();
-      const absl::Duration limit = seconds ? absl::Seconds(*seconds) : absl::InfiniteDuration();
-      if (!AwaitInterruptibly(handle, limit)) return false;
-    }
-    shared.DropFinished();
-    if (!handle.Wait().ok()) CheckOutcome(*shared.client(), handle);
-    return true;
-  }
-};
-
-template <class Submit>
-Work Start(SharedSession& session, const nb::list& objects, Submit submit) {
-  session.DropFinished();
-  const std::shared_ptr<Client> client = session.client();
-  const std::vector<Tensor> tensors = TensorsOf(objects);
-  const Handle handle = Unwrap(WithoutGil([&] { return submit(*client, tensors); }));
-  session.Guard(handle, objects);
-  return {handle, nb::find(session)};
-}
-
-}  // namespace
 
 SharedSession::SharedSession(const TrainerSettings& settings, int rank, int world_size,
-                             const std::string& device, nb::handle gather,
-                             const std::string& rendezvous_host) {
+                             nb::handle gather, const std::string& rendezvous_host,
+                             const std::optional<std::string>& device, const std::string& job) {
   std::optional<nb::python_error> raised;
   SessionOptions options{.settings = settings,
                          .rank = rank,
                          .world_size = world_size,
-                         .device = Unwrap(DeviceId::Parse(device)),
+                         .optimizes = device.has_value(),
+                         .device = Unwrap(DeviceId::Parse(device.value_or("cpu"))),
+                         .job = job,
                          .rendezvous_host = rendezvous_host};
   options.gather = [&](const std::string& own) -> absl::StatusOr<std::vector<std::string>> {
     const nb::gil_scoped_acquire gil;
@@ -70,6 +27,11 @@ SharedSession::SharedSession(const TrainerSettings& settings, int rank, int worl
       raised.emplace(std::move(error));
       return absl::AbortedError("the rendezvous failed");
     }
+  };
+  options.cancelled = [&] {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) raised.emplace();
+    return raised.has_value();
   };
   auto opened = WithoutGil([&] { return Session::Open(std::move(options)); });
   if (raised) throw std::move(*raised);
@@ -85,20 +47,26 @@ std::shared_ptr<Client> SharedSession::client() const {
   return {session_, &session_->client()};
 }
 
+std::shared_ptr<Client> SharedSession::TryClient() const {
+  return session_ && session_->usable() ? client() : nullptr;
+}
+
 void SharedSession::Close() {
   std::shared_ptr<Session> session = std::move(session_);
   WithoutGil([&] {
     if (session && session->usable()) session->client().Leave();
     session.reset();
   });
-  DropFinished();
+  while (!orphans_.empty() && orphans_.front().first.done()) DropFinished();
 }
 
-// Freeing a tensor can run Python code that comes back here, so the queue is settled first.
+// One that stays unfinished goes to the back, so it hides no others. Freeing a tensor can run Python
+// code that comes back here, so the queue is settled first.
 void SharedSession::DropFinished() {
-  while (!guarded_.empty() && guarded_.front().first.done()) {
-    const nb::object tensors = std::move(guarded_.front().second);
-    guarded_.pop_front();
+  while (!orphans_.empty()) {
+    auto orphan = std::move(orphans_.front());
+    orphans_.pop_front();
+    if (!orphan.first.done()) return orphans_.push_back(std::move(orphan));
   }
 }
 
@@ -126,36 +94,24 @@ void DefineSession(nb::module_& module) {
   nb::class_<TrainerSettings>(module, "Settings")
       .def(
           "__init__",
-          [](TrainerSettings* self, const std::optional<std::string>& address) {
-            TrainerSettings settings = Unwrap(TrainerSettings::FromEnvironment());
+          [](TrainerSettings* self, const std::optional<std::string>& address, double timeout) {
+            TrainerSettings settings = Unwrap(TrainerSettings::FromEnvironment(absl::Seconds(timeout)));
             if (address) settings.address = Unwrap(Address::Parse(*address)).ToString();
             new (self) TrainerSettings(std::move(settings));
           },
-          nb::arg("address").none())
+          nb::arg("address").none(), nb::arg("timeout") = absl::ToDoubleSeconds(TrainerSettings().timeout))
       .def_prop_ro("timeout",
                    [](const TrainerSettings& self) { return absl::ToDoubleSeconds(self.timeout); });
 
-  nb::class_<Work>(module, "Work")
-      .def("done", [](const Work& self) { return self.handle.done(); })
-      .def("wait", &Work::Wait, nb::arg("timeout").none());
-
   nb::class_<SharedSession>(module, "Session")
-      .def(nb::init<const TrainerSettings&, int, int, const std::string&, nb::handle,
-                    const std::string&>())
-      .def("all_reduce",
-           [](SharedSession& self, const nb::list& objects, bool average, const std::string& name,
-              uint64_t stream) {
-             return Start(self, objects, [&](Client& client, const auto& tensors) {
-               return client.AllReduce(tensors, average, {name, stream});
-             });
-           })
-      .def("broadcast",
-           [](SharedSession& self, const nb::list& objects, int root, const std::string& name,
-              uint64_t stream) {
-             return Start(self, objects, [&](Client& client, const auto& tensors) {
-               return client.Broadcast(tensors, root, {name, stream});
-             });
-           })
+      .def(nb::init<const TrainerSettings&, int, int, nb::handle, const std::string&,
+                    const std::optional<std::string>&, const std::string&>(),
+           nb::arg("settings"), nb::arg("rank"), nb::arg("world_size"),
+           nb::arg("gather").none() = nb::none(), nb::arg("host") = "",
+           nb::arg("device").none() = nb::none(), nb::arg("job") = "")
+      .def_prop_ro("rank", [](const SharedSession& self) { return self.client()->options().rank; })
+      .def_prop_ro("world_size",
+                   [](const SharedSession& self) { return self.client()->options().world_size; })
       .def("status",
            [](const SharedSession& self) {
              const CoordinatorTarget target = self.client()->options().coordinator;

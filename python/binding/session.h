@@ -13,21 +13,25 @@ namespace gradweld::python {
 // A Session that Python may close while another of its threads still waits in it.
 class SharedSession {
  public:
-  SharedSession(const TrainerSettings& settings, int rank, int world_size,
-                const std::string& device, nb::handle gather, const std::string& rendezvous_host);
+  // `device` is that of an optimizer's parameters, if there will be one.
+  SharedSession(const TrainerSettings& settings, int rank, int world_size, nb::handle gather,
+                const std::string& rendezvous_host, const std::optional<std::string>& device,
+                const std::string& job);
 
   // Raises if it is closed, or if this is a forked child. The Client lives as long as the result.
   std::shared_ptr<Client> client() const;
+  // Null instead.
+  std::shared_ptr<Client> TryClient() const;
   void Close();
 
-  // Keeps `tensors` alive while the operation may touch them, even if Python drops its Handle.
-  void Guard(const Handle& handle, nb::object tensors) {
-    guarded_.emplace_back(handle, std::move(tensors));
+  // Keeps `tensors` alive while an operation that Python has dropped may touch them.
+  void Adopt(const Handle& handle, nb::object tensors) {
+    orphans_.emplace_back(handle, std::move(tensors));
   }
   void DropFinished();
 
  private:
-  std::deque<std::pair<Handle, nb::object>> guarded_;  // Outlives the session.
+  std::deque<std::pair<Handle, nb::object>> orphans_;  // Outlives the session.
   std::shared_ptr<Session> session_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
+
 namespace gradweld::python {
 namespace {
 
@@ -21,6 +23,7 @@ struct Torch {
   Torch() {
     const nb::module_ torch = nb::module_::import_("torch");
     to_capsule = nb::object(torch.attr("utils").attr("dlpack").attr("to_dlpack")).release();
+    tensor_type = nb::object(torch.attr("Tensor")).release();
     const nb::object table =
         nb::getattr(torch.attr("Tensor"), "__dlpack_c_exchange_api__", nb::none());
     if (PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api") == 0) return;
@@ -28,15 +31,48 @@ struct Torch {
     if (api->major == 1) describe = api->describe;
   }
 
+  static const Torch& Get() {
+    static const Torch torch;
+    return torch;
+  }
+
+  bool Owns(nb::handle object) const {
+    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0;
+  }
+
+  nb::handle tensor_type;
   nb::handle to_capsule;
   decltype(ExchangeApi::describe) describe = nullptr;
 };
 
+// DLPack's code for each DType.
+constexpr std::array<uint8_t, kDTypes.size()> kCodes{2, 4, 2, 1, 2, 0, 0, 0,  0,
+                                                     1, 1, 1, 6, 5, 5, 5, 10, 12};
+
 }  // namespace
 
+nb::object TensorView::Unwrapped(nb::object tensor) {
+  if (tensor.type().is(Torch::Get().tensor_type)) return tensor;
+  static const nb::handle name = PyUnicode_InternFromString("trigger_wait");
+  return nb::hasattr(tensor.type(), name) ? tensor.attr(name)() : tensor;
+}
+
 TensorView::TensorView(nb::handle tensor) {
-  static const Torch torch;
-  if (torch.describe == nullptr) {
+  const Torch& torch = Torch::Get();
+  if (!torch.Owns(tensor)) {
+    if (!nb::try_cast(tensor, array_, /*convert=*/false)) {
+      throw nb::type_error(absl::StrCat("expected a tensor or an array of numbers, not this ",
+                                        nb::inst_name(tensor).c_str()).c_str());
+    }
+    tensor_ = {.data = const_cast<void*>(array_.data()),
+               .device = {array_.device_type(), array_.device_id()},
+               .ndim = static_cast<int32_t>(array_.ndim()),
+               .dtype = array_.dtype(),
+               .shape = const_cast<int64_t*>(array_.shape_ptr()),
+               .strides = const_cast<int64_t*>(array_.stride_ptr())};
+    nb::ndarray<> writable;
+    read_only_ = !nb::try_cast(tensor, writable, /*convert=*/false);
+  } else if (torch.describe == nullptr) {
     owner_ = torch.to_capsule(tensor);
     tensor_ = *static_cast<nb::dlpack::dltensor*>(nb::borrow<nb::capsule>(owner_).data());
   } else if (torch.describe(tensor.ptr(), &tensor_) != 0) {
@@ -50,12 +86,24 @@ TensorView::TensorView(nb::handle tensor) {
 }
 
 std::optional<DType> TensorView::dtype() const {
-  if (tensor_.dtype == nb::dtype<float>()) return DType::kFloat32;
-  if (tensor_.dtype.bits != 16) return std::nullopt;
-  const auto code = static_cast<nb::dlpack::dtype_code>(tensor_.dtype.code);
-  if (code == nb::dlpack::dtype_code::Bfloat) return DType::kBFloat16;
-  if (code == nb::dlpack::dtype_code::Float) return DType::kFloat16;
+  for (size_t i = 0; i < kCodes.size(); ++i) {
+    if (tensor_.dtype.code == kCodes[i] && tensor_.dtype.bits == 8 * kDTypes[i].size) {
+      return static_cast<DType>(i);
+    }
+  }
   return std::nullopt;
+}
+
+DeviceId TensorView::device() const {
+  if (IsOn({})) return {};
+  const DeviceId gpu{DeviceId::kCuda, tensor_.device.device_id};
+  if (!IsOn(gpu)) throw nb::type_error("gradweld takes tensors on the CPU or on a CUDA device");
+  return gpu;
+}
+
+bool TensorView::IsConjugate(nb::handle tensor) const {
+  return tensor_.dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex) &&
+         !array_.is_valid() && nb::cast<bool>(tensor.attr("is_conj")());
 }
 
 bool TensorView::IsOn(DeviceId device) const {

@@ -1,7 +1,9 @@
-"""Gradient averaging, clipping and the optimizer update, as one fused operation."""
+"""Fused collectives, and optimizers that average, clip and update as one operation."""
 
-from gradweld import optim
+from _gradweld_backend import register as _register
+from gradweld import fusion, optim
 from gradweld.client import Client, Handle, connect
+from gradweld.distributed import client_of
 from gradweld.errors import (
     AuthenticationError,
     DeadlineError,
@@ -20,6 +22,10 @@ __all__ = [
     "InvalidArgumentError",
     "OutOfMemoryError",
     "UnavailableError",
+    "client_of",
     "connect",
+    "fusion",
     "optim",
 ]
+
+_register()  # In case torch was told not to load its plug-ins.

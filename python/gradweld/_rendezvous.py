@@ -1,6 +1,6 @@
 """Finds a job's ranks, and lets them swap a few strings, through torch.distributed's store."""
 
-import collections
+import dataclasses
 import functools
 import os
 import time
@@ -12,15 +12,14 @@ from torch._C import _DistError as DistError
 from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import rendezvous
 
+from gradweld import _native
 from gradweld.errors import DeadlineError, UnavailableError
 
 # False: this process alone. True: every rank. Or the ranks of one process group.
 Ranks = bool | dist.ProcessGroup
 
 _WARN_AFTER_SECONDS = 30
-_PROBE_TAG = 0x6777
-
-_rounds: collections.Counter[str] = collections.Counter()
+PROBE_TAG = 0x6777
 
 
 @functools.cache
@@ -29,68 +28,82 @@ def _from_launcher() -> tuple[Store, int, int]:
     return found
 
 
+@dataclasses.dataclass(frozen=True)
 class Rendezvous:
-    def __init__(self, ranks: Ranks, timeout: float) -> None:
+    store: Store | None  # A rank that is alone needs none.
+    rank: int
+    world_size: int
+    scope: str  # Tells these ranks from others that use the store.
+    timeout: float
+    group: dist.ProcessGroup | None = None  # Of the same ranks, to ask whether one has died.
+
+    @classmethod
+    def among(cls, ranks: Ranks, timeout: float) -> "Rendezvous":
         if not isinstance(ranks, bool | dist.ProcessGroup):
             raise TypeError(
                 f"expected a bool or a process group with this rank in it, not {ranks!r}"
             )
-        self.rank, self._members = 0, [0]
-        self._timeout = timeout
-        self._gloo: dist.ProcessGroup | None = None
         if ranks is not False and dist.is_initialized():
             group = dist.distributed_c10d._get_default_group() if ranks is True else ranks
-            self._store = dist.distributed_c10d._get_default_store()
-            self.rank, self._members = group.rank(), dist.get_process_group_ranks(group)
-            self._gloo = group if "gloo" in dist.get_backend_config(group) else None
-        elif ranks is True and os.environ.get("WORLD_SIZE", "1") != "1":
-            self._store, self.rank, size = _from_launcher()
-            self._members = list(range(size))
-        self.world_size = len(self._members)
-        self.host = os.environ.get("MASTER_ADDR", "")
+            store = dist.distributed_c10d._get_default_store()
+            members = dist.get_process_group_ranks(group)
+            return cls(store, group.rank(), len(members), str(hash(tuple(members))), timeout, group)
+        if ranks is True and os.environ.get("WORLD_SIZE", "1") != "1":
+            return cls(*_from_launcher(), "launcher", timeout)
+        return cls(None, 0, 1, "", timeout)
 
-    def gather(self, value: str) -> list[str]:
+    def open(
+        self, settings: _native.Settings, device: torch.device | None = None
+    ) -> _native.Session:
+        """Starts a job with the other ranks. With `device`, it can run an optimizer there."""
+        host, name = os.environ.get("MASTER_ADDR", ""), device and str(device)
+        return _native.Session(settings, self.rank, self.world_size, self._gather, host, name)
+
+    def _gather(self, value: str) -> list[str]:
         """Returns every rank's value. All must call it, equally often."""
+        if self.store is None:
+            return [value]
         # torchrun's store outlives the ranks that it restarts.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        scope = f"gradweld/{attempt}/{hash(tuple(self._members))}"
-        _rounds[scope] += 1
-        keys = [f"{scope}/{_rounds[scope]}/{rank}" for rank in range(self.world_size)]
+        scope = f"gradweld/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{self.scope}"
         try:
-            self._store.set(keys[self.rank], value)
-            self._await(keys)
-            return [self._store.get(key).decode() for key in keys]
+            turn = self.store.add(f"{scope}/turns/{self.rank}", 1)
+            keys = [f"{scope}/{turn}/{rank}" for rank in range(self.world_size)]
+            self.store.set(keys[self.rank], value)
+            self._await(self.store, keys)
+            return [self.store.get(key).decode() for key in keys]
         except DistError as error:
             raise UnavailableError(
                 f"lost torch.distributed's store, which rank 0 or the launcher hosts: {error}"
             ) from error
 
-    def _await(self, keys: list[str]) -> None:
+    def _await(self, store: Store, keys: list[str]) -> None:
         # The store's own wait could be neither interrupted nor asked who is missing.
         start, probe_at, warn_at = time.monotonic(), 1.0, _WARN_AFTER_SECONDS
-        while not self._store.check(keys):
+        while not store.check(keys):
             waited = time.monotonic() - start
             time.sleep(min(0.001 + waited / 10, 0.1))
-            if waited < min(probe_at, self._timeout):
+            if waited < min(probe_at, self.timeout):
                 continue
             probe_at = waited + 2
-            missing = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
             for rank in missing:
-                if self._is_dead(rank) and not self._store.check([keys[rank]]):
+                if self._is_dead(rank) and not store.check([keys[rank]]):
                     raise UnavailableError(f"rank {rank} exited or was killed before it joined")
             names = ", ".join(f"rank {rank}" for rank in missing)
             text = f"rank {self.rank} waited {waited:.0f}s for {names} to join"
-            if missing and waited >= self._timeout:
+            if missing and waited >= self.timeout:
                 raise DeadlineError(f"{text}. Set GRADWELD_TIMEOUT to allow longer.")
             if missing and waited >= warn_at:
                 warnings.warn(text, stacklevel=1)
                 warn_at *= 2
 
     def _is_dead(self, rank: int) -> bool:
-        """Gloo refuses a receive from a peer whose connection has closed. Nothing is ever sent."""
+        if has_lost := getattr(self.group, "has_lost", None):
+            return bool(has_lost(rank))
+        # Gloo refuses a receive from a peer whose connection has closed. Nothing is ever sent.
         try:
-            if self._gloo is not None:
-                self._gloo.recv([torch.empty(1, device="cpu")], rank, _PROBE_TAG)
+            if self.group is not None and "gloo" in dist.get_backend_config(self.group):
+                self.group.recv([torch.empty(1, device="cpu")], rank, PROBE_TAG)
         except RuntimeError:
             return True
         return False

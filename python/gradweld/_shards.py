@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradweld import _native
-from gradweld._rendezvous import Ranks
+from gradweld._rendezvous import Ranks, Rendezvous
 from gradweld.client import Client
 
 State = collections.defaultdict[Tensor, dict[str, Any]]
@@ -29,7 +29,9 @@ class Shards:
     """A job whose workers hold the state of a growing list of parameters on one device."""
 
     def __init__(self, rule: str, device: torch.device, ranks: Ranks) -> None:
-        self.client = Client(None, device, ranks)
+        settings = _native.Settings(None)
+        self.device = device
+        self.client = Client(Rendezvous.among(ranks, settings.timeout).open(settings, device))
         self.table = _native.ParameterTable(self.client.session, rule)
         self._rule = rule
         # Whatever has been offered to the table, which says what it took. This keeps them alive.
@@ -60,7 +62,7 @@ class Shards:
         held = self.held()
         for p, entry in wanted.items():
             before = held.get(p, entry)
-            if p.device != self.client.device or before[:2] != entry[:2]:
+            if p.device != self.device or before[:2] != entry[:2]:
                 return "a parameter was moved, cast or resized"
             if before.moments < entry.moments:
                 return "amsgrad or momentum was turned on"
@@ -76,7 +78,7 @@ class Shards:
         new = {p: entry for p, entry in wanted.items() if p not in held}
         if not new and settled is not None:
             return
-        if self.client.device.type == "cuda":
+        if self.device.type == "cuda":
             torch.cuda.empty_cache()  # Memory that torch only caches is otherwise not free.
         self._offered.update(new)
         moments = [entry.moments for entry in new.values()]

@@ -189,6 +189,7 @@ class _Sharded(torch.optim.Optimizer):
     def _start_from_rank_zero(self, parameters: list[Tensor]) -> None:
         if self._shards is None or self._shards.client.world_size == 1:
             return
+        self._shards.table.meet("the weights to start from")
         try:
             self._shards.client.broadcast(parameters).result()
         except InvalidArgumentError as error:
@@ -196,11 +197,13 @@ class _Sharded(torch.optim.Optimizer):
 
     def _try_step(self) -> bool:
         shards = self._connected()
-        device = shards.client.device
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("gradweld's step() cannot be captured in a CUDA graph")
+        device = shards.device
+        stream = 0
+        if device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("gradweld's step() cannot be captured in a CUDA graph")
+            stream = torch._C._cuda_getCurrentRawStream(device.index)
         scale, found_inf = (self._scalar(name, device) for name in ("grad_scale", "found_inf"))
-        stream = shards.client.stream()
         return shards.table.step(self.param_groups, self._max_grad_norm, scale, found_inf, stream)
 
     def _scalar(self, name: str, device: torch.device) -> Tensor | None:
@@ -218,7 +221,7 @@ class _Sharded(torch.optim.Optimizer):
         check_writable(list(wanted))
         if reason := shards.misfit(wanted, clips):
             # Ranks that see no such need are refused here, with the reason, and nothing is lost.
-            shards.client.broadcast([], name=f"moving the state, since {reason}").result()
+            shards.table.meet(f"moving the state, since {reason}")
             state = self.state = self.state
             self._earlier_report = self.last_step
             wanted = shards.wanted(self.param_groups, state)

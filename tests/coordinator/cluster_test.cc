@@ -187,19 +187,6 @@ TEST_F(ClusterTest, AFailedInstallIsUndoneAndEarlierStateStays) {
   EXPECT_EQ(cluster_.Status().jobs(0).state_bytes(), 8 * 128);
 }
 
-TEST_F(ClusterTest, ACollectivesRouteIsDroppedWhenItsLastHolderForgetsIt) {
-  const PeerId worker = AddWorker();
-  const PeerId a = AddRank(0, 2);
-  const PeerId b = AddRank(1, 2);
-  v1::Report forget;
-  forget.set_forget(Must(Seal(a, Parameters({8}, Rule::kNone))).id);
-  Must(Seal(b, Parameters({8}, Rule::kNone)));
-  Say(a, forget);
-  EXPECT_FALSE(Heard(worker, Kind::kDropRoute));
-  Say(b, forget);
-  EXPECT_TRUE(Heard(worker, Kind::kDropRoute));
-}
-
 TEST_F(ClusterTest, ASilentWorkerFailsItsJobsWhenItsLeaseEnds) {
   const PeerId worker = AddWorker();
   const PeerId rank = AddRank(0, 1);

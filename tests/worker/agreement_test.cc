@@ -47,7 +47,7 @@ TEST(Agreement, AProposalThatWouldReachPastItsStateIsRefused) {
   EXPECT_FALSE(fits([](Proposal& p) { p.present.pop_back(); }));
   EXPECT_FALSE(fits([](Proposal& p) { p.groups[1].amsgrad = true; }));
   EXPECT_FALSE(fits([](Proposal& p) { p.clips = true; }));
-  EXPECT_FALSE(fits([](Proposal& p) { p.action = Action::kAllReduce; }));
+  EXPECT_FALSE(fits([](Proposal& p) { p.action = Action::kLoadState; }));
 }
 
 }  // namespace

@@ -156,8 +156,7 @@ class KernelsTest : public testing::TestWithParam<int64_t> {
 
 // Rank 1 has no term in every other row.
 void KernelsTest::CheckSum(DType type, int ranks, SumTable::Output output) {
-  const bool narrows = output == SumTable::kTensor;
-  Tensors out(*device_, narrows ? type : DType::kFloat32, cases_, narrows);
+  Tensors out(*device_, DType::kFloat32, cases_, false);
   Values expected = out.Fill([] { return 0; });
   SumTable table{.loss_scale = Upload(4.0F),
                  .divisor = static_cast<float>(ranks),
@@ -179,7 +178,7 @@ void KernelsTest::CheckSum(DType type, int ranks, SumTable::Output output) {
   for (size_t t = 0; t < cases_.size(); ++t) table.rows.push_back({out[t], cases_[t].count, type});
   Must(kernels_->Sum(table));
 
-  const int precision = reference::FormatOf(narrows ? type : DType::kFloat32).fraction_bits;
+  const int precision = reference::FormatOf(DType::kFloat32).fraction_bits;
   EXPECT_TRUE(AllNear(out.Read(), expected, std::ldexp(1, -precision)));
   double squares = 0;
   for (const double value : expected) squares += value * value;
@@ -195,7 +194,7 @@ void KernelsTest::CheckSum(DType type, int ranks, SumTable::Output output) {
 TEST_P(KernelsTest, SumMatchesFloat64AtEveryTailAndAlignment) {
   for (const DType type : kTypes) {
     for (const int ranks : {1, 2, 3, 5}) {
-      for (const auto output : {SumTable::kTensor, SumTable::kScratch, SumTable::kKept}) {
+      for (const auto output : {SumTable::kScratch, SumTable::kKept}) {
         SCOPED_TRACE(testing::Message()
                      << NameOf(type) << " ranks " << ranks << " output " << +output);
         CheckSum(type, ranks, output);

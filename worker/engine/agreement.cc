@@ -30,9 +30,6 @@ std::optional<std::string> DescribeDifference(const Proposal& a, int rank, const
     if (!first && of_a != of_b) first = BothSides(what, 0, of_a, rank, of_b);
   };
   const auto limit = [](const Proposal& p) { return p.clips ? Show(p.max_grad_norm) : "None"; };
-  const auto reduction = [](const Proposal& p) { return std::string(p.average ? "avg" : "sum"); };
-  compare("the reduction", reduction(a), reduction(b));
-  compare("the root", a.root, b.root);
   compare("max_grad_norm", limit(a), limit(b));
   compare("the number of parameter groups", a.groups.size(), b.groups.size());
   for (size_t g = 0; !first && g < a.groups.size(); ++g) {
@@ -67,16 +64,9 @@ bool FitsStep(const Proposal& step, const RouteSpec& spec, int world_size) {
 }  // namespace
 
 absl::Status CheckProposal(const Proposal& proposal, const RouteSpec& spec, int world_size) {
-  bool fits = (spec.rule == Rule::kNone) == (proposal.action <= Action::kBroadcast);
-  if (proposal.action == Action::kAllReduce) {
-    fits = fits && std::ranges::count(spec.tensors, DType::kUInt8, &TensorSpec::dtype) == 0;
-  } else if (proposal.action == Action::kBroadcast) {
-    fits = fits && proposal.root >= 0 && proposal.root < world_size;
-  } else if (proposal.action == Action::kStep) {
-    fits = fits && FitsStep(proposal, spec, world_size);
-  } else if (proposal.action == Action::kLoadState) {
-    fits = fits && proposal.steps.size() == spec.tensors.size();
-  }
+  bool fits = true;
+  if (proposal.action == Action::kStep) fits = FitsStep(proposal, spec, world_size);
+  if (proposal.action == Action::kLoadState) fits = proposal.steps.size() == spec.tensors.size();
   if (fits) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat(NameOf(proposal.action), ": its arguments do not fit its tensors"));

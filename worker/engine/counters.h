@@ -25,6 +25,7 @@ struct Counters {
   static void Add(std::array<Count, kTransports>& counts, const Link& link, Pieces pieces) {
     int64_t bytes = 0;
     for (const Bytes piece : pieces) bytes += std::ssize(piece);
+    if (bytes == 0) return;
     counts[static_cast<int>(link.transport())].fetch_add(bytes, std::memory_order_relaxed);
   }
 };

@@ -6,7 +6,8 @@ absl::Status Engine::Open(const v1::OpenJob& open) {
   const JobId id = open.job();
   HostedJob::Options options{
       .key = open.key(),
-      .world_size = open.world_size(),
+      .topology = FromProto(open.topology()),
+      .fusion_strategy = open.fusion_strategy(),
       .first_lane = open.first_lane(),
       .device = device_,
       .fail_job = [this, id](const absl::Status& error) { fail_job_(id, error); }};
@@ -67,8 +68,10 @@ v1::WorkerStats Engine::Stats() const {
   }
   const absl::MutexLock lock(&mutex_);
   stats.set_jobs(static_cast<int>(jobs_.size()));
-  for (const auto& [id, job] : jobs_)
+  for (const auto& [id, job] : jobs_) {
     stats.set_state_bytes(stats.state_bytes() + job->state_bytes());
+    if (job->lead() != nullptr) (*stats.mutable_fusion())[id] = job->lead()->Status();
+  }
   return stats;
 }
 

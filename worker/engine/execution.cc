@@ -16,9 +16,7 @@ Execution::Execution(Workbench& bench, RankLinks& links, const LaneRoute& route,
   if (const int lender = links.Lender(); lender >= 0) local_ = proposals[lender].local;
   for (const Proposal& proposal : proposals) sums_.factors.push_back(1 / proposal.loss_scale);
   sums_.loss_scale = reinterpret_cast<const float*>(local_.loss_scale);
-  if (agreed_.action == Action::kStep || agreed_.average) {
-    sums_.divisor = static_cast<float>(proposals.size());
-  }
+  sums_.divisor = static_cast<float>(proposals.size());
 }
 
 Task Execution::Run() {
@@ -38,9 +36,7 @@ Task Execution::RunPhase(Phase phase) {
   const auto borrow = [&](int rank) {
     return views_[rank].empty() || links_[rank].tensors().TryBorrow(views_[rank]);
   };
-  const auto send = [&](int rank) {
-    return !phase.SendsResultsTo(rank == source) || links_[rank].tensors().TrySend(results_);
-  };
+  const auto send = [&](int rank) { return links_[rank].tensors().TrySend(results_); };
   const auto release = [&](int rank) {
     if (!views_[rank].empty()) links_[rank].tensors().Release();
   };
@@ -52,12 +48,12 @@ Task Execution::RunPhase(Phase phase) {
     GW_CO_TRY(Compute(phase, chunks.parts()));
     for (int rank = 0; rank < links_.size(); ++rank) {
       bench_.counters().Received(links_[rank].host(), views_[rank]);
-      if (phase.SendsResultsTo(rank == source))
+      if (phase.updates())
         bench_.counters().Sent(links_[rank].host(), results_);
       if (rank != source) release(rank);
     }
     // The results are in the source's memory, so that is released last.
-    if (phase.results) GW_CO_TRY(co_await links_.ForAll(send, source));
+    if (phase.updates()) GW_CO_TRY(co_await links_.ForAll(send, source));
     release(source);
   }
   co_return absl::OkStatus();
@@ -74,7 +70,7 @@ void Execution::Expect(const Phase& phase, const std::vector<Part>& parts) {
       if (phase.inputs && Contributes(rank, part.tensor)) expect(part);
     }
     for (const Part& part : parts) {
-      if (phase.values && rank == verdict_.source) expect(part);
+      if (phase.updates() && rank == verdict_.source) expect(part);
     }
   }
 }
@@ -88,15 +84,13 @@ void Execution::Sort(const Phase& phase, const std::vector<Part>& parts) {
       if (Contributes(rank, parts[i].tensor)) sums_.terms[i * ranks + rank] = (view++)->data();
     }
   }
-  // Results replace the source's values or, where it sends none, its inputs.
+  // Results replace the source's weights.
   const std::vector<Bytes>& views = views_[verdict_.source];
-  if (phase.results) results_.assign(views.end() - std::ssize(parts), views.end());
+  if (phase.updates()) results_.assign(views.end() - std::ssize(parts), views.end());
 }
 
 absl::Status Execution::Compute(const Phase& phase, const std::vector<Part>& parts) {
-  if (phase.work == Phase::kReduce) return Sum(SumTable::kTensor, parts);
   if (phase.work == Phase::kPrepare) return Sum(SumTable::kKept, parts);
-  if (phase.work == Phase::kNothing) return absl::OkStatus();
   if (!direct_ && !keeps_sum_) GW_TRY(Sum(SumTable::kScratch, parts));
   return Update(parts);
 }
@@ -111,9 +105,7 @@ absl::Status Execution::Sum(SumTable::Output output, const std::vector<Part>& pa
   sums_.rows.clear();
   for (const Part& part : parts) {
     void* out = nullptr;
-    if (output == SumTable::kTensor) {
-      out = results_[sums_.rows.size()].data();
-    } else if (output == SumTable::kScratch) {
+    if (output == SumTable::kScratch) {
       out = std::exchange(scratch, scratch + RoundUp(part.count, kPaddingElements));
     } else if (keeps_sum_) {
       out = route_.store.At(route_.store.slice(part.slice).sum, part);

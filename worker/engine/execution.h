@@ -9,7 +9,7 @@
 
 namespace gradweld {
 
-// One lane's run of an agreed all_reduce, broadcast or optimizer step. For each chunk of each
+// One lane's run of an agreed optimizer step. For each chunk of each
 // phase it borrows the ranks' bytes, calls a kernel on them, and sends the result on while that is
 // still in the cache.
 class Execution {
@@ -34,7 +34,7 @@ class Execution {
   absl::Status Update(const std::vector<Part>& parts);
 
   bool Contributes(int rank, int tensor) const {
-    return agreed_.action != Action::kStep || proposals_[rank].present[tensor] != 0;
+    return proposals_[rank].present[tensor] != 0;
   }
   DType TypeOf(const Part& part) const { return route_.spec().tensors[part.tensor].dtype; }
 

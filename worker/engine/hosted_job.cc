@@ -14,8 +14,16 @@ absl::StatusOr<std::unique_ptr<HostedJob>> HostedJob::Create(Options options, Co
     Lane::Hooks hooks{
         .find_route = [job = job.get(), lane](RouteId id) { return job->Find(id, lane); },
         .fail_job = settled.fail_job};
-    job->lanes_.push_back(std::make_unique<Lane>(settled.first_lane + lane, settled.world_size,
+    job->lanes_.push_back(std::make_unique<Lane>(settled.first_lane + lane, settled.topology.ranks(),
                                                  std::move(bench), std::move(hooks)));
+    Relay& relay = *job->relays_.emplace_back(std::make_unique<Relay>(
+        settled.first_lane + lane, job->collective_routes_, counters, settled.fail_job));
+    job->tasks_.Spawn(*settled.streams[lane], relay.Run(*settled.streams[lane]));
+  }
+  if (settled.first_lane == 0) {
+    job->lead_ =
+        std::make_unique<Lead>(job->collective_routes_, settled.fusion_strategy, settled.fail_job);
+    job->tasks_.Spawn(*settled.streams[0], job->lead_->KeepTime(*settled.streams[0]));
   }
   return job;
 }
@@ -25,16 +33,24 @@ absl::Status HostedJob::Accept(const LinkRequest& request, const LinkHost::MakeL
     return LinkHost::NoSuchJob();
   }
   const int64_t lane = int64_t{request.lane} - options_.first_lane;
+  const bool offered = request.channel == Channel::kSteps || request.channel == Channel::kBulk ||
+                       (request.channel == Channel::kControl && request.lane == 0);
   const absl::MutexLock lock(&mutex_);
   if (lane < 0 || lane >= std::ssize(lanes_) || request.rank < 0 ||
-      request.rank >= options_.world_size || connected_.contains({lane, request.rank})) {
+      request.rank >= options_.topology.ranks() || !offered ||
+      connected_.contains({request.channel, lane, request.rank})) {
     return absl::InvalidArgumentError(
         absl::StrCat("lane ", request.lane, " has no place for rank ", request.rank));
   }
   Stream& stream = *options_.streams[lane];
   GW_ASSIGN(std::unique_ptr<Link> link, make(stream));
-  connected_.emplace(lane, request.rank);
-  tasks_.Spawn(stream, lanes_[lane]->Serve(request.rank, std::move(link)));
+  connected_.emplace(request.channel, lane, request.rank);
+  const auto serve = [&](auto& server) {
+    tasks_.Spawn(stream, server->Serve(request.rank, std::move(link)));
+  };
+  if (request.channel == Channel::kSteps) serve(lanes_[lane]);
+  if (request.channel == Channel::kBulk) serve(relays_[lane]);
+  if (request.channel == Channel::kControl) serve(lead_);
   return absl::OkStatus();
 }
 

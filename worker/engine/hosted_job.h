@@ -8,6 +8,8 @@
 
 #include "absl/synchronization/mutex.h"
 #include "common/transport/listener.h"
+#include "worker/collectives/lead.h"
+#include "worker/collectives/relay.h"
 #include "worker/engine/lane.h"
 
 namespace gradweld {
@@ -18,7 +20,8 @@ class HostedJob {
  public:
   struct Options {
     std::string key;
-    int world_size = 1;
+    Topology topology;
+    std::string fusion_strategy;
     int first_lane = 0;
     std::vector<Stream*> streams;  // One for each lane.
     DeviceId device;
@@ -35,20 +38,25 @@ class HostedJob {
   void Drop(RouteId route);
 
   int64_t state_bytes() const;
+  // Null unless this worker has lane 0.
+  const Lead* lead() const { return lead_.get(); }
 
  private:
   using LaneRoutes = std::vector<std::shared_ptr<const LaneRoute>>;
 
-  explicit HostedJob(Options options) : options_(std::move(options)) {}
+  explicit HostedJob(Options options) : options_(std::move(options)), collective_routes_(options_.topology) {}
   std::shared_ptr<const LaneRoute> Find(RouteId route, int lane) const;
 
   const Options options_;
   std::unique_ptr<Device> allocator_;
   std::vector<std::unique_ptr<Lane>> lanes_;
+  RouteCache collective_routes_;
+  std::vector<std::unique_ptr<Relay>> relays_;  // For each lane.
+  std::unique_ptr<Lead> lead_;
 
   mutable absl::Mutex mutex_;
   std::map<RouteId, LaneRoutes> routes_ ABSL_GUARDED_BY(mutex_);
-  std::set<std::pair<int, int>> connected_ ABSL_GUARDED_BY(mutex_);  // Lane and rank.
+  std::set<std::tuple<Channel, int, int>> connected_ ABSL_GUARDED_BY(mutex_);  // Lane and rank.
 
   TaskGroup tasks_;  // Last, so that it is cancelled first.
 };

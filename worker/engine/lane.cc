@@ -70,6 +70,9 @@ Task Lane::Meet(int rank) {
 }
 
 absl::StatusOr<std::shared_ptr<const LaneRoute>> Lane::FindRoute(const Proposal& proposal) const {
+  if (proposal.action == Action::kMeet) {
+    return std::make_shared<const LaneRoute>(LaneRoute{std::make_shared<const Route>()});
+  }
   std::shared_ptr<const LaneRoute> route = hooks_.find_route(proposal.route);
   if (!route) return absl::NotFoundError(absl::StrCat("the job has no route ", proposal.route));
   GW_TRY(CheckProposal(proposal, route->spec(), links_.size()));
@@ -88,13 +91,13 @@ absl::StatusOr<std::shared_ptr<const LaneRoute>> Lane::Agree() const {
 }
 
 Task Lane::RunCollective() {
+  const Stream::Busy busy(links_[0].host().stream());
   const Proposal& agreed = proposals_[0];
   const absl::StatusOr<std::shared_ptr<const LaneRoute>> route = Agree();
   Verdict verdict = Refusal(route.status());
   if (route.ok()) {
     const int lender = links_.Lender();
     verdict.source = lender >= 0 ? lender : index_ % links_.size();
-    if (agreed.action == Action::kBroadcast) verdict.source = agreed.root;
     verdict.chunk_elements = links_.ChunkLimit();
     if (agreed.action == Action::kLoadState) {
       verdict.chunk_elements = std::min(verdict.chunk_elements, kStateChunkElements);
@@ -105,7 +108,7 @@ Task Lane::RunCollective() {
   for (int rank = 0; rank < links_.size(); ++rank) {
     GW_CO_TRY(LostRank(rank, co_await SendMessage(links_[rank].host(), answer)));
   }
-  if (!route.ok()) co_return absl::OkStatus();
+  if (!route.ok() || agreed.action == Action::kMeet) co_return absl::OkStatus();
 
   if (agreed.action == Action::kLoadState) {
     const int source = verdict.source;

@@ -43,7 +43,7 @@ struct Ledger {
 
 // The pointers are to device memory, and may be null.
 struct StepTerms {
-  Rule rule = Rule::kNone;
+  Rule rule = Rule::kAdam;
   bool clips = false;
   double max_grad_norm = 0;
   bool found_inf = false;

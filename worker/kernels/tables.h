@@ -14,7 +14,7 @@ namespace gradweld {
 // tensors need only be aligned to their elements.
 
 struct SumRow {
-  void* out;  // May be one of the terms. Null if only the squares are wanted.
+  void* out;  // Null if only the squares are wanted.
   int64_t count;
   DType type;  // Of the terms.
 };
@@ -22,7 +22,6 @@ struct SumRow {
 // out = (the sum of each rank's term times its factor, in rank order) / divisor, in float32.
 struct SumTable {
   enum Output : uint8_t {
-    kTensor,   // In the terms' own type.
     kScratch,  // Float32 state that is about to be read.
     kKept,     // Float32 state that will have left the cache before it is read.
   };
@@ -32,7 +31,7 @@ struct SumTable {
   std::vector<float> factors;         // For each rank.
   const float* loss_scale = nullptr;  // If set, the factors are divided by it.
   float divisor = 1;
-  Output output = kTensor;
+  Output output = kScratch;
   ExactSum* squares = nullptr;  // If set, gains the sum of each block's squares.
 };
 

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
-#include "common/device/host.h"
 
 namespace gradweld {
 
@@ -14,6 +13,7 @@ Worker::Worker(WorkerOptions options, const Streams& streams)
       }) {
   info_.set_incarnation(RandomHex(16));
   info_.set_host(HostName());
+  info_.set_host_identity(options_.host_identity);
   info_.set_pid(getpid());
   info_.set_device_kind(static_cast<v1::DeviceKind>(options_.device.kind));
   info_.set_device_index(options_.device.index);

@@ -7,6 +7,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "common/device/host.h"
 #include "common/rpc/connection.h"
 #include "common/rpc/server.h"
 #include "common/telemetry/log.h"
@@ -18,6 +19,7 @@ namespace gradweld {
 struct WorkerOptions {
   CoordinatorTarget coordinator;
   std::string name;  // By default, made from its address and process id.
+  std::string host_identity = HostIdentity();
   DeviceId device;
   int64_t memory_bytes = 0;
 

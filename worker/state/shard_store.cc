@@ -13,7 +13,6 @@ constexpr int64_t kWarpBytes = 512;
 // `place(slice, plane, offset)`, and returns the size.
 template <class Place>
 int64_t LayOut(const RouteSpec& spec, const Shard& shard, size_t first, Place place) {
-  if (spec.rule == Rule::kNone) return 0;
   constexpr int64_t kAlignment = kPaddingElements * kFloat;
   int64_t at =
       RoundUp(static_cast<int64_t>((shard.size() - first) * sizeof(SliceHeader)), kAlignment);
@@ -36,7 +35,6 @@ int64_t ShardStore::BytesToExtend(const RouteSpec& spec, const Shard& shard) con
 
 absl::StatusOr<ShardStore> ShardStore::Extend(const RouteSpec& spec, const Shard& shard,
                                               Device& device) const {
-  if (spec.rule == Rule::kNone) return *this;
   GW_ASSIGN(const Buffer buffer, device.Allocate(BytesToExtend(spec, shard)));
   ShardStore store = *this;
   store.buffers_.push_back(buffer);

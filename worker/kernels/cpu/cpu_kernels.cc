@@ -6,10 +6,7 @@
 #include <span>
 #include <type_traits>
 
-// AVX-512, AVX2 and NEON, over plain scalar code, whichever others this Highway knows.
-#define HWY_BROKEN_EMU128 1
-#define HWY_BASELINE_TARGETS HWY_SCALAR
-#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_SCALAR))
+#include "worker/kernels/cpu/targets.h"
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/cpu/cpu_kernels.cc"
 #include <hwy/foreach_target.h>

@@ -43,7 +43,7 @@ struct RowSum {
       sums[k] = FinishSum(sums[k], divisor);
       squares[k] = MulAdd(sums[k], sums[k], squares[k]);
     }
-    if (row.out != nullptr) Write<kTail>(sums, at);
+    if (row.out != nullptr) Write(sums, at);
   }
 
   static HWY_INLINE void Accumulate(const Element* term, float factor, V* sums) {
@@ -52,24 +52,14 @@ struct RowSum {
     }
   }
 
-  template <bool kTail>
   HWY_INLINE void Write(const V* sums, int64_t at) const {
-    if (output != SumTable::kTensor) {
-      float* out = static_cast<float*>(row.out) + at;
-      for (int k = 0; k < kVectorsPerRound; ++k) {
-        if (output == SumTable::kKept) {
-          hn::Stream(sums[k], D(), out + k * kLanes);
-        } else {
-          hn::Store(sums[k], D(), out + k * kLanes);
-        }
+    float* out = static_cast<float*>(row.out) + at;
+    for (int k = 0; k < kVectorsPerRound; ++k) {
+      if (output == SumTable::kKept) {
+        hn::Stream(sums[k], D(), out + k * kLanes);
+      } else {
+        hn::Store(sums[k], D(), out + k * kLanes);
       }
-    } else if constexpr (kTail) {
-      Padded<Format> out(nullptr, 0);
-      for (int k = 0; k < kVectorsPerRound; ++k) Format::Store(sums[k], out.elements + k * kLanes);
-      out.CopyTo(static_cast<Element*>(row.out) + at, row.count - at);
-    } else {
-      Element* out = static_cast<Element*>(row.out) + at;
-      for (int k = 0; k < kVectorsPerRound; ++k) Format::Store(sums[k], out + k * kLanes);
     }
   }
 

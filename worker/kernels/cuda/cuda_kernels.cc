@@ -32,7 +32,6 @@ class CudaKernels final : public Kernels {
                                                .ranks = static_cast<int>(table.factors.size()),
                                                .loss_scale = table.loss_scale,
                                                .divisor = table.divisor,
-                                               .narrows = table.output == SumTable::kTensor,
                                                .squares = table.squares,
                                                .only_squares = only_squares},
                                               device_.stream()));

@@ -25,7 +25,6 @@ struct SumArguments {
   int ranks;
   const float* loss_scale;
   float divisor;
-  bool narrows;  // The output has the terms' type, not float32.
   ExactSum* squares;
   bool only_squares;  // There is one rank, no divisor and no output.
 };

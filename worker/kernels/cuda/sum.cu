@@ -8,11 +8,11 @@ constexpr int kWarpsPerGroup = 8;
 constexpr int kDepth = 8;
 constexpr int kStride = kWarp * kQuad;
 
-template <bool kWhole, class Out>
+template <bool kWhole>
 __device__ void Write(const float (&sums)[kQuad], void* out, int64_t at, int left) {
-  Quad<Out> quad;
-  for (int i = 0; i < kQuad; ++i) quad.at[i] = Out(sums[i]);
-  StoreQuad<kWhole>(quad, static_cast<Out*>(out) + at, left);
+  Quad<float> quad;
+  for (int i = 0; i < kQuad; ++i) quad.at[i] = sums[i];
+  StoreQuad<kWhole>(quad, static_cast<float*>(out) + at, left);
 }
 
 // One warp sums one block, and each thread returns its part of the squares. Which thread takes
@@ -46,8 +46,7 @@ GW_RULE float SumBlock(const SumArguments& a, const SumRow& row, const void* con
       }
       if (row.out == nullptr) continue;
       const int64_t at = begin + first + k * kStride;
-      a.narrows ? Write<kWhole, T>(sums[k], row.out, at, count - first)
-                : Write<kWhole, float>(sums[k], row.out, at, count - first);
+      Write<kWhole>(sums[k], row.out, at, count - first);
     }
   }
   return squares;
