@@ -14,7 +14,8 @@ using Clock = Stream::Clock;
 // An operation that nobody waits for stays this long, so that one wake-up and one message serve
 // all that follow it.
 constexpr std::chrono::microseconds kLingerTime(500);
-constexpr int64_t kLeastBytesSentAtOnce = 1 << 20;
+// One that takes longer than that gets a thread at once.
+constexpr int64_t kLeastLongBytes = 4 << 20;
 constexpr std::chrono::microseconds kGpuPollInterval(50);
 constexpr std::chrono::seconds kPollingIsWaitingAfter(2);
 // The lead does the work of an inline operation for every rank, so it must be the smaller the more
@@ -94,9 +95,13 @@ Handle Courier::Submit(CollectiveRequest request, absl::Duration timeout) {
   operation->line = !pairwise ? submission.name
                               : absl::StrCat("\n", NameOf(request.collective), request.root, " ",
                                              request.tag, " ", submission.name);
-  const bool lingers = fuses_ && !pairwise && request.priority >= 0 &&
-                       SizeOf(operation->layout) < kLeastBytesSentAtOnce;
-  return Enqueue(std::move(operation), request.waited ? kCallerHelps : lingers ? kLinger : kWake);
+  if (request.waited) return Enqueue(std::move(operation), kCallerHelps);
+  if (SizeOf(operation->layout) >= kLeastLongBytes) return Enqueue(std::move(operation), kWake);
+  if (fuses_ && !pairwise && request.priority >= 0) return Enqueue(std::move(operation), kLinger);
+  // Telling the lead takes less time than waking a thread to do so.
+  Handle handle = Enqueue(std::move(operation), kCallerHelps);
+  stream_->Help([] { return true; });
+  return handle;
 }
 
 Handle Courier::Drain() {

@@ -105,6 +105,15 @@ MemoryInfo HostMemory(const fs::path& root) {
   return memory;
 }
 
+void ChangeProcessor() {
+  std::array<cpu_set_t, 8> allowed{};
+  if (sched_getaffinity(0, sizeof allowed, allowed.data()) != 0) return;
+  std::array<cpu_set_t, 8> others = allowed;
+  CPU_CLR_S(sched_getcpu(), sizeof others, others.data());
+  if (sched_setaffinity(0, sizeof others, others.data()) != 0) return;
+  sched_setaffinity(0, sizeof allowed, allowed.data());
+}
+
 std::string HostName() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);

@@ -23,6 +23,10 @@ struct CpuAllowance {
 CpuAllowance HostCpus(const std::filesystem::path& root = "/");
 MemoryInfo HostMemory(const std::filesystem::path& root = "/");
 
+// Moves the calling thread to another of the processors that it may use, and leaves it free to use
+// them all.
+void ChangeProcessor();
+
 std::string HostName();
 
 // Equal for processes that can reach each other on loopback.

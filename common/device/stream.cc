@@ -9,6 +9,8 @@
 #include <boost/asio/steady_timer.hpp>
 #include <optional>
 
+#include "common/device/host.h"
+
 namespace gradweld {
 namespace {
 
@@ -22,6 +24,28 @@ constexpr microseconds kYieldAfter(20);
 // A caller that has helped is often back at once. Until this has passed the Links are not armed,
 // which spares the peers a system call for each message and this process a needless wake-up.
 constexpr microseconds kGrace(500);
+
+// Linux often wakes a rank on the core of the rank that woke it, and takes many milliseconds to
+// part two that keep yielding to each other. So a thread that is due a core of its own moves when
+// its yields have lately given much of the time to others.
+void YieldOwnCore() {
+  constexpr microseconds kOthersRan(5);
+  constexpr microseconds kWindow(1000);
+  constexpr microseconds kTooMuch(200);
+  thread_local Stream::Clock::time_point window_start;
+  thread_local Stream::Clock::duration given;
+  const Stream::Clock::time_point before = Stream::Clock::now();
+  std::this_thread::yield();
+  const Stream::Clock::duration away = Stream::Clock::now() - before;
+  if (away < kOthersRan) return;
+  if (before - window_start > kWindow) {
+    window_start = before;
+    given = away;
+  } else if ((given += away) >= kTooMuch) {
+    ChangeProcessor();
+    window_start = {};
+  }
+}
 
 }  // namespace
 
@@ -92,8 +116,10 @@ void Stream::Help(absl::FunctionRef<bool()> done, Clock::duration limit) {
     } else if (now - last_progress >= (crowded ? kCrowdedHelperSpin : kHelperSpin)) {
       if (!driving) break;
       armed = Settle(/*arm=*/true);
-    } else if (crowded || !driving || now - last_progress >= kYieldAfter) {
+    } else if (crowded || !driving) {
       std::this_thread::yield();
+    } else if (now - last_progress >= kYieldAfter) {
+      YieldOwnCore();
     }
   }
   --helpers_;

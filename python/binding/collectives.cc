@@ -11,22 +11,27 @@
 namespace gradweld::python {
 namespace {
 
+// Plain vectors, since lists would make work for Python's garbage collector.
+struct Objects {
+  std::vector<nb::object> used;
+  std::vector<std::pair<nb::object, nb::object>> copies;  // A tensor, and what is written for it.
+};
+
 // A collective that has been submitted. It keeps the tensors alive, and leaves them with the
 // session if Python drops it too soon.
 class Work {
  public:
-  Work(Handle handle, nb::object session, nb::list tensors, nb::list copies, bool urge_if_dropped)
+  Work(Handle handle, nb::object session, Objects objects, bool urge_if_dropped)
       : handle_(std::move(handle)),
         session_(std::move(session)),
-        tensors_(std::move(tensors)),
-        copies_(std::move(copies)),
+        objects_(std::move(objects)),
         urge_if_dropped_(urge_if_dropped) {}
   Work(Work&&) = default;
 
   ~Work() {
     if (!session_.is_valid() || handle_.done()) return;
     if (urge_if_dropped_) Urge();
-    session().Adopt(handle_, std::move(tensors_));
+    session().Adopt(handle_, std::move(objects_.used));
   }
 
   bool Poll() const {
@@ -48,9 +53,8 @@ class Work {
       if (const std::shared_ptr<Client> alive = session().TryClient()) CheckOutcome(*alive, handle_);
       Check(handle_.Wait());
     }
-    while (!copies_.empty()) {
-      const nb::object pair = copies_.attr("pop")();
-      pair[0].attr("data").attr("copy_")(pair[1]);
+    for (const auto& [tensor, written] : std::exchange(objects_.copies, {})) {
+      tensor.attr("data").attr("copy_")(written);
     }
     return true;
   }
@@ -66,8 +70,7 @@ class Work {
 
   Handle handle_;
   nb::object session_;
-  nb::list tensors_;
-  nb::list copies_;  // Pairs of a tensor and what is written in its place.
+  Objects objects_;
   bool urge_if_dropped_;
 };
 
@@ -80,8 +83,7 @@ class TensorReader {
     for (const nb::handle object : objects) tensors.push_back(Read(nb::borrow(object), written));
   }
 
-  nb::list kept;
-  nb::list copies;
+  Objects Take() { return std::move(objects_); }
 
  private:
   Tensor Read(nb::object object, bool written) {
@@ -95,7 +97,7 @@ class TensorReader {
     const bool contiguous = view.IsContiguous();
     if ((on_gpu && !contiguous) || view.IsConjugate(object)) {
       const nb::object packed = object.attr("detach")().attr("resolve_conj")().attr("contiguous")();
-      if (written) copies.append(nb::make_tuple(object, packed));
+      if (written) objects_.copies.emplace_back(object, packed);
       return Read(packed, written);
     }
     if (!contiguous) tensor.strides.assign(view.strides().begin(), view.strides().end());
@@ -110,11 +112,12 @@ class TensorReader {
       request_.cuda_stream = nb::cast<uint64_t>(
           nb::module_::import_("torch._C").attr("_cuda_getCurrentRawStream")(tensor.device.index));
     }
-    kept.append(object);
+    objects_.used.push_back(std::move(object));
     return tensor;
   }
 
   CollectiveRequest& request_;
+  Objects objects_;
   bool has_stream_ = false;
 };
 
@@ -144,8 +147,7 @@ Work Submit(nb::pointer_and_handle<SharedSession> session, Collective collective
   reader.Read(inputs, row.in_place() && row.Takes(request.IsRoot(client->options().rank)),
               request.inputs);
   reader.Read(outputs, true, request.outputs);
-  return {client->Submit(std::move(request)), nb::borrow(session.h), std::move(reader.kept),
-          std::move(reader.copies), manner != Manner::kKept && !row.pairwise()};
+  return {client->Submit(std::move(request)), nb::borrow(session.h), reader.Take(), manner != Manner::kKept && !row.pairwise()};
 }
 
 std::string CallFusion(const SharedSession& session, const std::string& json) {
@@ -188,7 +190,7 @@ void DefineCollectives(nb::module_& module) {
              arg("timeout").none() = nb::none(), arg("input_splits") = nb::tuple(),
              arg("output_splits") = nb::tuple());
   module.def("drain", [](nb::pointer_and_handle<SharedSession> session) {
-    return Work(session.p->client()->Drain(), nb::borrow(session.h), {}, {}, false);
+    return Work(session.p->client()->Drain(), nb::borrow(session.h), {}, false);
   });
   module.def("fusion", CallFusion);
 }

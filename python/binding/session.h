@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "node/session.h"
 #include "python/binding/errors.h"
@@ -25,13 +26,13 @@ class SharedSession {
   void Close();
 
   // Keeps `tensors` alive while an operation that Python has dropped may touch them.
-  void Adopt(const Handle& handle, nb::object tensors) {
+  void Adopt(const Handle& handle, std::vector<nb::object> tensors) {
     orphans_.emplace_back(handle, std::move(tensors));
   }
   void DropFinished();
 
  private:
-  std::deque<std::pair<Handle, nb::object>> orphans_;  // Outlives the session.
+  std::deque<std::pair<Handle, std::vector<nb::object>>> orphans_;  // Outlives the session.
   std::shared_ptr<Session> session_;
 };
 

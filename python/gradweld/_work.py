@@ -12,14 +12,18 @@ from gradweld._futures import when_done
 from gradweld.errors import DeadlineError, Error
 
 
+_initialize = dist.Work.__init__
+
+
 class Work(dist.Work):
-    _future: "torch.futures.Future[Any] | None" = None
+    __slots__ = ("_future", "_result", "_work")
 
     def __init__(self, work: _native.Work | None, result: list[Tensor]) -> None:
         """Without `work`, it has already succeeded."""
-        super().__init__()
+        _initialize(self)
         self._work = work
         self._result = result
+        self._future: torch.futures.Future[Any] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None  # To torch, zero is no limit.

@@ -21,8 +21,9 @@ from gradweld.client import Client
 from gradweld.errors import Error, InvalidArgumentError, UnavailableError
 
 _WAITED, _ASYNC = Manner.waited, Manner.urged_if_dropped
+# Keyed by torch's hash, which is its number for the reduction and far quicker to get than `op`.
 _REDUCTIONS = {
-    int(getattr(dist.ReduceOp, each.name.upper())): each for each in Reduction.__members__.values()
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, each.name.upper()))): (each, 1.0) for each in Reduction
 }
 _OPTIONS = frozenset(
     getattr(torch._C._distributed_c10d, f"{name}Options")
@@ -60,9 +61,8 @@ _BASE = vars(dist.ProcessGroup)
 
 
 def _reduction(op: Any) -> tuple[Reduction, float]:
-    kind = int(op.op)
-    if kind in _REDUCTIONS:
-        return _REDUCTIONS[kind], 1.0
+    if plain := _REDUCTIONS.get(hash(op)):
+        return plain
     if op.op != dist.ReduceOp.RedOpType.PREMUL_SUM:
         raise ValueError(f"gradweld has no reduction {op.op}")
     return Reduction.sum, float(op.__getstate__()[1])
@@ -285,7 +285,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        # While torch builds the group, none: it would attach a recorder that needs a C++ backend.
+        built = self in dist.distributed_c10d._world.pg_map
+        return [torch.device("cpu"), torch.device("cuda")] if built else []
 
     def _start_coalescing(self, device: torch.device) -> None:
         """Fusion groups the calls that follow in any case."""

@@ -9,6 +9,7 @@
 
 #include "tests/support.h"
 #include "tests/worker/reference.h"
+#include "worker/kernels/cpu/combine.h"
 #include "worker/kernels/cpu/cpu_kernels.h"
 
 namespace gradweld {
@@ -298,8 +299,41 @@ TEST_P(KernelsTest, EveryRuleMatchesFloat64AtEveryTailAndAlignment) {
   }
 }
 
+class CombineTest : public KernelsTest {};
+
+// The first two operands share a host.
+TEST_P(CombineTest, ReductionsMatchFloat64AtEveryTailAndAlignment) {
+  using Rule = std::pair<Reduction, std::function<double(double, double)>>;
+  for (const DType type : kTypes) {
+    for (const auto& [reduction, rule] :
+         {Rule(Reduction::kSum, std::plus<>()), Rule(Reduction::kAvg, std::plus<>()),
+          Rule(Reduction::kProduct, std::multiplies<>()), Rule(Reduction::kMin, std::ranges::min),
+          Rule(Reduction::kMax, std::ranges::max)}) {
+      std::vector<Tensors> terms;
+      Values expected;
+      for (int rank = 0; rank < 4; ++rank) {
+        const Values values = terms.emplace_back(*device_, type, cases_, true).Fill(Uniform(1, 2));
+        if (rank > 0) std::ranges::transform(expected, values, expected.begin(), rule);
+        if (rank == 0) expected = values;
+      }
+      for (double& value : expected) value /= reduction == Reduction::kAvg ? 4 : 1;
+      for (size_t t = 0; t < cases_.size(); ++t) {
+        std::vector<Operand> operands;
+        for (int rank = 0; rank < 4; ++rank) {
+          operands.push_back({static_cast<const std::byte*>(terms[rank][t]), false, rank != 1});
+        }
+        Combine({type, reduction, 1, 4}, operands, static_cast<std::byte*>(terms[2][t]),
+                cases_[t].count);
+      }
+      const int precision = std::min(reference::FormatOf(type).fraction_bits, 21);
+      EXPECT_TRUE(AllNear(terms[2].Read(), expected, std::ldexp(1, -precision)))
+          << NameOf(type) << " " << NameOf(reduction);
+    }
+  }
+}
+
 // Each value of the type, and the points at and around halfway to the next.
-TEST_P(KernelsTest, NarrowingRoundsToNearestEvenThroughSubnormalsAndInfinity) {
+TEST_P(CombineTest, NarrowingRoundsToNearestEvenThroughSubnormalsAndInfinity) {
   for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
     const std::vector<Case> all = {{1 << 16, 0}};
     Tensors in(*device_, type, all, true);
@@ -308,8 +342,8 @@ TEST_P(KernelsTest, NarrowingRoundsToNearestEvenThroughSubnormalsAndInfinity) {
     const Values values = in.Fill([&] { return reference::Decode(type, bits++); });
     for (const float factor : {1.0F, 1.5F, 0.5F, 1.00390625F, 1.00048828125F, 0.999F}) {
       Values expected = out.Fill([] { return 0; });
-      Must(kernels_->Sum(
-          {.rows = {{out[0], 1 << 16, type}}, .terms = {in[0]}, .factors = {factor}}));
+      const Operand operand{static_cast<const std::byte*>(in[0])};
+      Combine({.type = type, .scale = factor}, {&operand, 1}, static_cast<std::byte*>(out[0]), 1 << 16);
       for (size_t i = 0; i < values.size(); ++i) {
         const float product = static_cast<float>(values[i]) * factor;
         expected[i] = std::isnan(product) ? product : reference::Round(type, product);
@@ -348,9 +382,12 @@ std::vector<int64_t> Targets() {
   return targets;
 }
 
-INSTANTIATE_TEST_SUITE_P(Targets, KernelsTest, testing::ValuesIn(Targets()), [](const auto& info) {
+std::string TargetName(const testing::TestParamInfo<int64_t>& info) {
   return info.param == kGpu ? "CUDA" : hwy::TargetName(info.param);
-});
+}
+
+INSTANTIATE_TEST_SUITE_P(Targets, KernelsTest, testing::ValuesIn(Targets()), TargetName);
+INSTANTIATE_TEST_SUITE_P(Targets, CombineTest, testing::ValuesIn(CpuKernelTargets()), TargetName);
 
 }  // namespace
 }  // namespace gradweld
