@@ -44,7 +44,11 @@ class Tensors:
     """Rank r's inputs hold r + 1."""
 
     def __init__(self, work: Work, device: str) -> None:
-        self._kind, self._rank, self._ranks = work.collective, dist.get_rank(), dist.get_world_size()
+        self._kind, self._rank, self._ranks = (
+            work.collective,
+            dist.get_rank(),
+            dist.get_world_size(),
+        )
         part = work.size // 4 // self._ranks
         self._whole, self._other = (torch.empty(part * self._ranks, device=device) for _ in "ab")
         self._part = torch.empty(part, device=device)

@@ -54,7 +54,8 @@ absl::Status AddTensors(v1::InlineOperation& operation, const ClientOptions& opt
   const bool takes = row.Takes(is_root) || request.collective == Collective::kBroadcast;
   if (row.in_place() && takes) {
     result.mutable_tensor()->Swap(&given);
-    (row.pairwise() ? request.outputs : request.inputs) = {TensorIn(*result.mutable_tensor(), spec)};
+    std::vector<Tensor>& tensors = row.pairwise() ? request.outputs : request.inputs;
+    tensors.push_back(TensorIn(*result.mutable_tensor(), spec));
   } else {
     request.inputs = {TensorIn(given, spec)};
     if (takes) request.outputs = {TensorIn(*result.mutable_tensor(), out)};

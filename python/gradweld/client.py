@@ -230,7 +230,9 @@ class Client:
     ) -> Handle:
         outputs = _listed(out)
         arguments = (self.session, kind, _listed(inputs), outputs, Manner.kept)
-        return Handle(_native.submit(*arguments, name=name, priority=priority, **more), out, outputs)
+        return Handle(
+            _native.submit(*arguments, name=name, priority=priority, **more), out, outputs
+        )
 
     def _stacked(self, tensors: Arrays) -> Any:
         return _like(tensors, lambda shape: (self.world_size, *shape))

@@ -23,7 +23,8 @@ from gradweld.errors import Error, InvalidArgumentError, UnavailableError
 _WAITED, _ASYNC = Manner.waited, Manner.urged_if_dropped
 # Keyed by torch's hash, which is its number for the reduction and far quicker to get than `op`.
 _REDUCTIONS = {
-    hash(dist.ReduceOp(getattr(dist.ReduceOp, each.name.upper()))): (each, 1.0) for each in Reduction
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, each.name.upper()))): (each, 1.0)
+    for each in Reduction
 }
 _OPTIONS = frozenset(
     getattr(torch._C._distributed_c10d, f"{name}Options")
@@ -213,14 +214,20 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> None:
         """The error names every missing rank, whatever `wait_all_ranks` says."""
         seconds = None if timeout is None else timeout.total_seconds()
-        _native.submit(self._session, Collective.barrier, [], [], _WAITED, timeout=seconds).wait(None)
+        _native.submit(self._session, Collective.barrier, [], [], _WAITED, timeout=seconds).wait(
+            None
+        )
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
-        work = _native.submit(self._session, Collective.send, tensors, [], _ASYNC, root=peer, tag=tag)
+        work = _native.submit(
+            self._session, Collective.send, tensors, [], _ASYNC, root=peer, tag=tag
+        )
         return Work(work, tensors)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
-        work = _native.submit(self._session, Collective.recv, [], tensors, _ASYNC, root=peer, tag=tag)
+        work = _native.submit(
+            self._session, Collective.recv, [], tensors, _ASYNC, root=peer, tag=tag
+        )
         return Work(work, tensors)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
@@ -249,7 +256,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def has_lost(self, rank: int) -> bool:
         """Whether `rank` has exited. Nothing is ever sent with this tag."""
-        work = _native.submit(self._session, Collective.recv, [], [], _ASYNC, root=rank, tag=PROBE_TAG)
+        work = _native.submit(
+            self._session, Collective.recv, [], [], _ASYNC, root=rank, tag=PROBE_TAG
+        )
         time.sleep(0.05)
         return isinstance(Work(work, []).exception(), UnavailableError)
 

@@ -74,11 +74,11 @@ class Cluster:
             daemon.__exit__(*exception)
 
 
-def _run_rank(rank, world_size, folder, environment, function, arguments):
+def _run_rank(rank, world_size, folder, backend, environment, function, arguments):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world_size)
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world_size)
     try:
         result = function(rank, *arguments)
     except BaseException as error:
@@ -87,10 +87,17 @@ def _run_rank(rank, world_size, folder, environment, function, arguments):
     torch.save(result, f"{folder}/{rank}")
 
 
-def run_ranks(world_size, function, *arguments, environment=None, raises=False):
+def run_ranks(world_size, function, *arguments, environment=None, raises=False, backend="gloo"):
     """What `function(rank, *arguments)` gave on each rank. A rank that was killed gives None."""
     with tempfile.TemporaryDirectory() as folder:
-        common = (world_size, folder, os.environ | (environment or {}), function, arguments)
+        common = (
+            world_size,
+            folder,
+            backend,
+            os.environ | (environment or {}),
+            function,
+            arguments,
+        )
         ranks = [_CONTEXT.Process(target=_run_rank, args=(r, *common)) for r in range(world_size)]
         try:
             for rank in ranks:

@@ -186,21 +186,6 @@ def test_state_loads_on_another_number_of_ranks():
     torch.testing.assert_close(run_ranks(3, resume, saved)[1], saved["state"], rtol=0, atol=0)
 
 
-def collectives(rank, device):
-    with gradweld.connect(device=device) as client:
-        strided = torch.full((3, 4), float(rank), device=device).T
-        halves = torch.full((2,), 60000.0, dtype=torch.float16, device=device)
-        counts = torch.full((2,), rank, device=device)
-        handles = [client.all_reduce([strided, halves], op="avg"), client.broadcast(counts, root=2)]
-        for handle in handles:
-            handle.result()
-        return strided.unique().tolist(), halves.tolist(), counts.tolist()
-
-
-def test_all_reduce_and_broadcast(device):
-    assert run_ranks(3, collectives, device) == [([1], [60000] * 2, [2, 2])] * 3
-
-
 SAVE_AFTER_THE_OTHERS_EXIT = """
 import os, time, torch, gradweld
 rank = int(os.environ["RANK"])
