@@ -47,10 +47,12 @@ absl::Status AddTensors(v1::InlineOperation& operation, const ClientOptions& opt
   } else if (row.sources == Side::kEach && row.sinks != Side::kEach) {
     out.shape.insert(out.shape.begin(), options.world_size);
   }
-  if ((room -= std::max(spec.bytes(), out.bytes())) < 0) {
+  const int64_t bytes = std::max(spec.bytes(), out.bytes());
+  if (bytes > room) {
     return absl::InvalidArgumentError("the tensors of one request, or of its reply, are over " +
                                       FormatBytes(kMaxBytes));
   }
+  room -= bytes;
   const bool takes = row.Takes(is_root) || request.collective == Collective::kBroadcast;
   if (row.in_place() && takes) {
     result.mutable_tensor()->Swap(&given);

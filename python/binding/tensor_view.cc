@@ -117,7 +117,7 @@ bool TensorView::IsOn(DeviceId device) const {
 bool TensorView::IsContiguous() const {
   int64_t expected = 1;
   for (int i = tensor_.ndim - 1; tensor_.strides != nullptr && i >= 0; --i) {
-    if (tensor_.shape[i] != 1 && tensor_.strides[i] != expected) return false;
+    if (tensor_.shape[i] != 1 && tensor_.strides[i] != expected) return std::ranges::count(shape(), 0) > 0;
     expected *= tensor_.shape[i];
   }
   return true;

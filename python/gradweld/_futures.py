@@ -1,11 +1,13 @@
 """Completes torch's futures, on a thread that may take the GIL as the data threads may not."""
 
+import contextlib
 import functools
 import os
 import threading
 from collections.abc import Callable
 
 from gradweld import _native
+from gradweld.errors import Error
 
 _Callback = Callable[[], None]
 
@@ -14,11 +16,11 @@ class _Completer(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="gradweld-futures", daemon=True)
         self._signal = os.eventfd(0)
-        self._watched: dict[_native.Work, _Callback] = {}
+        self._watched: dict[_Callback, _native.Work] = {}
         self.start()
 
     def watch(self, work: _native.Work, callback: _Callback) -> None:
-        self._watched[work] = callback
+        self._watched[callback] = work
         work.signal(self._signal)
 
     def run(self) -> None:
@@ -27,9 +29,10 @@ class _Completer(threading.Thread):
             self._complete()
 
     def _complete(self) -> None:
-        for work in self._watched.copy():
+        for callback, work in self._watched.copy().items():
             if work.done():
-                self._watched.pop(work)()
+                del self._watched[callback]
+                callback()
 
 
 @functools.cache
@@ -38,10 +41,15 @@ def _completer() -> _Completer:
 
 
 def when_done(work: _native.Work, callback: _Callback) -> None:
-    """Calls `callback`, which waits for `work` itself, on another thread."""
-    work.urge()
+    """Calls `callback` on another thread."""
+
+    def wait_and_call() -> None:
+        with contextlib.suppress(Error):
+            work.wait(None)
+        callback()
+
     if threading.current_thread().name == "gradweld-futures":
         # One future's callback may go on to wait for another future, as PowerSGD's do.
-        threading.Thread(target=callback, name="gradweld-futures", daemon=True).start()
+        threading.Thread(target=wait_and_call, name="gradweld-futures", daemon=True).start()
     else:
         _completer().watch(work, callback)

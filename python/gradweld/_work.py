@@ -1,5 +1,6 @@
 """A collective as torch.distributed's callers see it."""
 
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -16,19 +17,22 @@ _initialize = dist.Work.__init__
 
 
 class Work(dist.Work):
-    __slots__ = ("_future", "_result", "_work")
+    __slots__ = ("_future", "_recorded", "_result", "_work")
 
-    def __init__(self, work: _native.Work | None, result: list[Tensor]) -> None:
+    def __init__(self, work: _native.Work | None, result: list[Tensor], recorded: threading.Event | None = None) -> None:
         """Without `work`, it has already succeeded."""
         _initialize(self)
         self._work = work
         self._result = result
+        self._recorded = recorded
         self._future: torch.futures.Future[Any] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None  # To torch, zero is no limit.
         if self._work is not None and not self._work.wait(seconds):
             raise DeadlineError(f"the collective was not done after {seconds} seconds")
+        if self._recorded is not None:
+            self._recorded.wait(1)  # The thread that sets it may be busy with a user's callback.
         return True
 
     def synchronize(self) -> None:
@@ -84,5 +88,6 @@ class Work(dist.Work):
             if work is None:
                 done.set_result(None)
             else:
+                work.urge()
                 when_done(work, lambda: done.set_result(None))
         return self._future

@@ -12,9 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
+from torch.autograd import profiler
 
 from gradweld import _native
 from gradweld._native import Collective, Manner, Reduction
+from gradweld._profiling import record
 from gradweld._rendezvous import PROBE_TAG, Rendezvous
 from gradweld._work import Work
 from gradweld.client import Client
@@ -81,7 +84,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, options: Any) -> None:
         rank, size = options.group_rank, options.group_size
-        super().__init__(options.store, rank, size)
+        super().__init__(rank, size)
+        self._store: Store = options.store
         settings = _native.Settings(None, options.timeout.total_seconds() or float("inf"))
         rendezvous = Rendezvous(options.store, rank, size, "group", settings.timeout)
         self.client = Client(rendezvous.open(settings))
@@ -105,10 +109,29 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         manner = _ASYNC if opts.asyncOp else _WAITED
         work = _native.submit(self._session, kind, inputs, outputs, manner, *arguments, **named)
+        if profiler._is_profiler_enabled:
+            recorded = self._recorded(kind.name, inputs or outputs, work, outputs or inputs)
+            if manner is _WAITED:
+                recorded.wait()
+            return recorded
         if manner is _ASYNC:
             return Work(work, outputs or inputs)
         work.wait(None)
         return self._succeeded
+
+    def _pairwise(
+        self, kind: Collective, tensors: list[Tensor], peer: int, tag: int, title: str = ""
+    ) -> Work:
+        sides = (tensors, []) if kind is Collective.send else ([], tensors)
+        work = _native.submit(self._session, kind, *sides, _ASYNC, Reduction.sum, 1.0, peer, tag)
+        if profiler._is_profiler_enabled:
+            return self._recorded(title or kind.name, tensors, work, tensors)
+        return Work(work, tensors)
+
+    def _recorded(
+        self, title: str, shown: list[Tensor], work: _native.Work, result: list[Tensor]
+    ) -> Work:
+        return Work(work, result, record(f"{dist.get_backend(self)}:{title}", shown, work))
 
     @_with_options
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
@@ -219,19 +242,13 @@ class ProcessGroup(dist.ProcessGroup):
         )
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
-        work = _native.submit(
-            self._session, Collective.send, tensors, [], _ASYNC, root=peer, tag=tag
-        )
-        return Work(work, tensors)
+        return self._pairwise(Collective.send, tensors, peer, tag)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
-        work = _native.submit(
-            self._session, Collective.recv, [], tensors, _ASYNC, root=peer, tag=tag
-        )
-        return Work(work, tensors)
+        return self._pairwise(Collective.recv, tensors, peer, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
-        return self.recv(tensors, -1, tag)
+        return self._pairwise(Collective.recv, tensors, -1, tag, "recvAnySource")
 
     def _allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
         """Gathers every rank's entries, and lets torch add them up. It blocks."""
@@ -256,11 +273,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def has_lost(self, rank: int) -> bool:
         """Whether `rank` has exited. Nothing is ever sent with this tag."""
-        work = _native.submit(
-            self._session, Collective.recv, [], [], _ASYNC, root=rank, tag=PROBE_TAG
-        )
+        work = self.recv([], rank, PROBE_TAG)
         time.sleep(0.05)
-        return isinstance(Work(work, []).exception(), UnavailableError)
+        return isinstance(work.exception(), UnavailableError)
 
     def shutdown(self) -> None:
         """Finishes the collectives under way, unless an exception is, and leaves the job."""
@@ -288,6 +303,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def get_group_store(self) -> Store:
+        return self._store
 
     def _get_backend(self, device: torch.device) -> Any:
         return self._backend

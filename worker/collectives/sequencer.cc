@@ -233,7 +233,7 @@ void Sequencer::Patrol(absl::Time now) {
     if (waited >= vigil.timeout) {
       RefuseUnmatched(*operation, absl::DeadlineExceededError(absl::StrCat(
                                       "rank ", vigil.rank, " ", wait,
-                                      ". Set GRADWELD_TIMEOUT to allow longer.")));
+                                      ". Raise the timeout of the group, or GRADWELD_TIMEOUT, to allow longer.")));
     } else {
       MailTo(vigil.rank, 0)
           .warnings.push_back(

@@ -45,11 +45,20 @@ absl::Status CompareArguments(const Party& a, const Party& b) {
   return differ("gave root ", x.root, y.root, "Every rank must pass the same root");
 }
 
+// Between one source and one sink, a flat tensor stands for any shape of its size.
+bool Fits(const TensorSpec& a, const TensorSpec& b) {
+  const bool flat = a.shape.size() <= 1 || b.shape.size() <= 1;
+  return a.dtype == b.dtype && (flat ? a.count() == b.count() : a.shape == b.shape);
+}
+
 absl::Status CompareTensors(const Party& a, const Party& b) {
   const std::vector<TensorSpec>& x = SignatureOf(a).tensors;
   const std::vector<TensorSpec>& y = SignatureOf(b).tensors;
-  if (x == y) return absl::OkStatus();
   const CollectiveRow& row = RowOf(SignatureOf(a).collective);
+  const auto same = [&](const TensorSpec& of_a, const TensorSpec& of_b) {
+    return row.pairwise() ? Fits(of_a, of_b) : of_a == of_b;
+  };
+  if (std::ranges::equal(x, y, same)) return absl::OkStatus();
   const bool expects = row.sinks == Side::kEach && row.sources != Side::kEach;
   const std::string verb_a = expects ? "expected " : "sent ";
   const std::string verb_b = row.pairwise() ? "expected " : verb_a;
@@ -58,7 +67,7 @@ absl::Status CompareTensors(const Party& a, const Party& b) {
     return Differ(a, verb_a + count(x.size()), b, verb_b + count(y.size()),
                   "Every rank must pass the same tensors");
   }
-  const auto [i, j] = std::ranges::mismatch(x, y);
+  const auto [i, j] = std::ranges::mismatch(x, y, same);
   const std::string place = x.size() == 1 ? "" : absl::StrCat(" as tensor ", i - x.begin());
   return Differ(a, verb_a + Describe(*i) + place, b, verb_b + Describe(*j), kSameTensors);
 }
@@ -70,12 +79,6 @@ TensorSpec PartOf(const Signature& signature, const std::vector<TensorSpec>& par
   TensorSpec own = signature.tensors[0];
   if (signature.collective == Collective::kAllToAll) own.shape = {own.count() / ranks};
   return own;
-}
-
-// A flat part stands for any shape of its size.
-bool Fits(const TensorSpec& a, const TensorSpec& b) {
-  const bool flat = a.shape.size() <= 1 || b.shape.size() <= 1;
-  return a.dtype == b.dtype && (flat ? a.count() == b.count() : a.shape == b.shape);
 }
 
 // Where parts differ in size, what each source sends must be what its sink expects.
