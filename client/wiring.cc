@@ -12,9 +12,9 @@ namespace {
 
 constexpr LinkSizes kControlSizes{.window = 32 << 10, .ring = 128 << 10};
 
-LinkSizes BulkSizes(const Topology& topology) {
+LinkSizes BulkSizes(const ClientOptions& options, const Topology& topology) {
   const int64_t window = std::max(topology.chunk_bytes, kControlSizes.window);
-  return {.window = window, .ring = RoundUp(4 * window, Segment::kGranule)};
+  return {.window = window, .ring = RoundUp((options.local_worker ? 2 : 4) * window, Segment::kGranule)};
 }
 
 LinkSizes StepSizes(const ClientOptions& options, const v1::WorkerInfo& worker,
@@ -73,7 +73,7 @@ Wiring Wire(const ClientOptions& options, const v1::Admission& admission, const 
   admission.key().copy(request.key.data(), request.key.size());
   Wiring wiring;
   std::map<Transport, int> workers;
-  const LinkSizes bulk_sizes = BulkSizes(FromProto(admission.topology()));
+  const LinkSizes bulk_sizes = BulkSizes(options, FromProto(admission.topology()));
   for (const v1::LaneRange& range : admission.lanes()) {
     const v1::WorkerInfo& worker = range.worker();
     const auto open = [&](Channel channel, std::optional<LinkSizes> sizes, Wiring::Links& links) {

@@ -16,8 +16,11 @@
 namespace gradweld {
 namespace {
 
-// About two sleeping wake-ups.
-constexpr std::chrono::microseconds kSpin(60);
+// A few sleeping wake-ups.
+constexpr std::chrono::microseconds kSpin(200);
+// Each thread works on four rings for every other rank, and is far quicker if they all fit its
+// core's own cache.
+constexpr int64_t kChunkBytesAmongMany = 64 << 10;
 
 // gRPC's threads do not survive a fork, so the first process to open a Session is the only one.
 bool InFirstProcess() {
@@ -180,6 +183,10 @@ absl::StatusOr<std::string> Session::Join(const std::string& job, const std::str
     coordinator.address = address;
     coordinator.name = "rank 0, which hosts the job's coordinator";
     GW_TRY(StartWorker(coordinator));
+    if (share_.local_ranks == options_.world_size && options_.world_size > 2 &&
+        !share_.oversubscribed && !options.force_tcp) {
+      options.chunk_bytes = kChunkBytesAmongMany;
+    }
     options.local_worker = {worker_->info().incarnation(), &worker_->link_host()};
   }
   GW_ASSIGN(client_, Client::Create(std::move(options), streams_));

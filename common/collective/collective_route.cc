@@ -9,7 +9,7 @@ namespace {
 
 // Less than this is not worth sharing between two workers, or between two threads of one.
 constexpr int64_t kLeastBytesPerWorker = 16 << 10;
-constexpr int64_t kLeastBytesPerLane = 256 << 10;
+constexpr int64_t kLeastBytesPerLane = 64 << 10;
 constexpr int kEveryone = -1;
 
 // Bytes of one type that go from a source, or the reduction of all, to a sink, or to all.

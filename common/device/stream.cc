@@ -19,7 +19,7 @@ using std::chrono::microseconds;
 // How long a blocked caller polls in vain before it sleeps, with a core of its own and without.
 constexpr microseconds kHelperSpin(500);
 constexpr microseconds kCrowdedHelperSpin(100);
-// A caller with a core of its own offers it to other threads once nothing has moved for this long.
+// A thread that polls offers its core to other threads once nothing has moved for this long.
 constexpr microseconds kYieldAfter(20);
 // A caller that has helped is often back at once. Until this has passed the Links are not armed,
 // which spares the peers a system call for each message and this process a needless wake-up.
@@ -185,6 +185,8 @@ void Stream::Serve() {
       if (!Settle(arm)) continue;
       if (!arm) WakeAt(unarmed_until_);
       return;
+    } else if (now - last_progress >= kYieldAfter) {
+      std::this_thread::yield();
     }
   }
   polling_ = false;
