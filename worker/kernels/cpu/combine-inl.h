@@ -176,6 +176,13 @@ inline void CombineTiles(const Arithmetic& arithmetic, std::span<const Operand> 
       return to;
     };
 
+    // Most operands were last in another core's cache, and a tile is too short for the processor's
+    // own prefetcher to get going.
+    const int64_t ahead = std::min(count, at + 2 * kTileElements) * narrow;
+    for (int64_t line = (at + kTileElements) * narrow; line < ahead; line += kCacheLine) {
+      for (const Operand& operand : operands) __builtin_prefetch(operand.data + line, 0, 2);
+    }
+
     const Byte* total = nullptr;
     for (auto operand = operands.begin(); operand != operands.end();) {
       Byte* const tile = tiles[total == nullptr ? 0 : 1];
