@@ -21,6 +21,7 @@ demo: build
 
 bench: build
 	$(BIN)/python bench/run.py
+	$(BIN)/python bench/collectives.py
 
 lint: build
 	scripts/lint

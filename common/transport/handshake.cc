@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <string_view>
 
 #include "common/core/text.h"
 
@@ -26,6 +27,19 @@ struct Envelope {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
   msghdr header{};
 };
+
+// A lane takes its ranks' connections in step, so each stalls now and then. BBR takes that for a
+// slower path, and costs a tenth of a link. Any other choice of the host's stands. Reno is the one
+// algorithm that every process may ask for.
+void AvoidBbr(int socket) {
+  std::array<char, 17> name{};
+  socklen_t size = name.size() - 1;
+  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+  if (!std::string_view(name.data()).starts_with("bbr")) return;
+  for (const std::string_view other : {"cubic", "reno"}) {
+    if (setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, other.data(), other.size()) == 0) return;
+  }
+}
 
 }  // namespace
 
@@ -67,6 +81,7 @@ void TuneForLink(int socket) {
     setsockopt(socket, level, option, &value, sizeof value);
   };
   set(IPPROTO_TCP, TCP_NODELAY, 1);
+  AvoidBbr(socket);
   // Heartbeats cannot see a cut between a rank and a worker that both still reach the coordinator.
   // The limit also applies to a peer that takes no data, so it is well above a lease.
   set(SOL_SOCKET, SO_KEEPALIVE, 1);

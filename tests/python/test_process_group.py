@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradweld
 from processes import run_ranks
+from torch_suite import outcomes_on
 
 
 def run(*arguments, **options):
@@ -219,3 +220,20 @@ for _ in range(2):
     dist.destroy_process_group()
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "gradweld\n" * 2
+
+
+def profiled(rank):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(torch.ones(3, 5))
+    return [(e.name, e.input_shapes) for e in profile.events() if "gradweld" in e.name]
+
+
+def test_the_profiler_shows_collectives():
+    assert run(2, profiled) == [[("gradweld:all_reduce", [[3, 5]])]] * 2
+
+
+@pytest.mark.timeout(1200)
+def test_torchs_own_suite_passes():
+    outcomes = outcomes_on("gradweld")
+    assert [name for name, outcome in outcomes.items() if outcome == "failed"] == []
+    assert list(outcomes.values()).count("passed") > 50
