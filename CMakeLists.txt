@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(gradweld VERSION 0.1.0 LANGUAGES C CXX)
 
-option(GRADWELD_TESTS "Build the C++ tests and the benchmarks' floors" OFF)
+option(GRADWELD_TESTS "Build the C++ tests and example, and the benchmarks' floors" OFF)
 option(GRADWELD_CUDA "Build the CUDA kernels if nvcc is found" ON)
 option(GRADWELD_WERROR "Treat warnings as errors" OFF)
 
@@ -32,4 +32,5 @@ if(GRADWELD_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)
+  add_subdirectory(examples)
 endif()

@@ -3,7 +3,9 @@
 import functools
 import os
 import random
+import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -106,6 +108,17 @@ def test_every_collective(ranks, device):
 def test_every_collective_through_daemons(cluster, transport, device):
     environment = cluster.add_workers(2) | {"GRADWELD_TRANSPORT": transport}
     run_ranks(3, every_collective, device, environment=environment)
+
+
+def test_the_cpp_example_shares_a_job_with_a_python_client(cluster):
+    cluster.add_workers(1)
+    command = [Path(__file__).parents[2] / "build/examples/all_reduce", cluster.address, "1", "2"]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as example,
+        gradweld.connect(cluster.address, job="cpp-example", world_size=2) as client,
+    ):
+        assert (client.all_reduce(torch.full([1000], 4.0), "avg", name="values").result() == 2.5).all()
+        assert example.communicate()[0] == "2.5\n"
 
 
 def uneven_parts(rank):
