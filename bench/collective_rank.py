@@ -61,7 +61,7 @@ def main(plan: Any, rank: int) -> None:
     warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", plan["store"], rank=rank, world_size=plan["ranks"])
-    groups = {"Gloo": dist.group.WORLD}
+    groups: dict[str, Any] = {"Gloo": dist.group.WORLD}
     for name, environment in plan["contenders"].items():
         with mock.patch.dict(os.environ, environment):
             groups[name] = dist.new_group(backend="gradweld")

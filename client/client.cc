@@ -33,7 +33,8 @@ Task Hold(std::unique_ptr<Link> link) {
 Client::Client(ClientOptions options, const Streams& streams)
     : options_(std::move(options)),
       streams_(streams),
-      courier_(options_.rank, [this](int lane, const absl::Status& cause) { OnBreak(lane, cause); }),
+      courier_(options_.rank,
+               [this](int lane, const absl::Status& cause) { OnBreak(lane, cause); }),
       dispatcher_([this](int lane, const absl::Status& cause) { OnBreak(lane, cause); }) {}
 
 Client::~Client() { Fail(Closed()); }
@@ -112,7 +113,8 @@ absl::Status Client::Connect(const v1::Admission& admission) {
                                            std::move(devices[lane])));
   }
   if (!ports.empty()) dispatcher_.Start(std::move(ports));
-  const bool fuses = ParseStrategy(admission.fusion_strategy()).value_or(Strategy::kSize) != Strategy::kNone;
+  const bool fuses =
+      ParseStrategy(admission.fusion_strategy()).value_or(Strategy::kSize) != Strategy::kNone;
   courier_.Start(FromProto(admission.topology()), fuses, std::move(wiring.control[0]),
                  std::move(wiring.bulk));
   return absl::OkStatus();

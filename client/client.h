@@ -24,8 +24,8 @@ struct StepRequest {
 };
 
 // One rank of a job. Every rank must submit the same operations: an optimizer's in one order, and
-// collectives in one order for each name. If the ranks disagree, all get InvalidArgument, nothing is written, and
-// the job goes on. If a rank or a worker is lost, the job is over. Thread-safe.
+// collectives in one order for each name. If the ranks disagree, all get InvalidArgument, nothing
+// is written, and the job goes on. If a rank or a worker is lost, the job is over. Thread-safe.
 class Client {
  public:
   // Reaches the coordinator and asks to join. The Streams must outlive the Client.

@@ -11,8 +11,9 @@
 
 namespace gradweld {
 
-// Runs the operations of a rank's optimizer, in order, on its Ports. Each goes to lane 0 first, which finds out
-// whether the ranks agree, and only then to the other lanes that own a part of it. Thread-safe.
+// Runs the operations of a rank's optimizer, in order, on its Ports. Each goes to lane 0 first,
+// which finds out whether the ranks agree, and only then to the other lanes that own a part of it.
+// Thread-safe.
 class Dispatcher {
  public:
   // Called from a Stream when a lane's Port breaks. The operation then waits for Fail().

@@ -20,8 +20,8 @@ struct ClientOptions {
   std::string job;  // The same on every rank.
   int rank = 0;
   int world_size = 1;
-  bool optimizes = false;  // Whether it will run an optimizer, beside collectives.
-  DeviceId device;  // Where its parameters are.
+  bool optimizes = false;       // Whether it will run an optimizer, beside collectives.
+  DeviceId device;              // Where its parameters are.
   std::string fusion_strategy;  // To begin with. Empty for the default.
   // How long to wait for a rank that is alive.
   absl::Duration timeout = absl::Minutes(30);

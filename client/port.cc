@@ -54,7 +54,8 @@ Task Port::Upload(const Operation& operation, Phase phase) {
        chunks.Next();) {
     pieces.clear();
     if (phase.inputs) Gather(route.spec, chunks.parts(), operation.inputs, &pieces);
-    if (phase.updates() && is_source()) Gather(route.spec, chunks.parts(), operation.values, &pieces);
+    if (phase.updates() && is_source())
+      Gather(route.spec, chunks.parts(), operation.values, &pieces);
     if (!pieces.empty()) GW_CO_TRY(co_await Send(link_.tensors(), pieces));
   }
   co_return absl::OkStatus();

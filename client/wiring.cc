@@ -14,7 +14,8 @@ constexpr LinkSizes kControlSizes{.window = 32 << 10, .ring = 128 << 10};
 
 LinkSizes BulkSizes(const ClientOptions& options, const Topology& topology) {
   const int64_t window = std::max(topology.chunk_bytes, kControlSizes.window);
-  return {.window = window, .ring = RoundUp((options.local_worker ? 2 : 4) * window, Segment::kGranule)};
+  return {.window = window,
+          .ring = RoundUp((options.local_worker ? 2 : 4) * window, Segment::kGranule)};
 }
 
 LinkSizes StepSizes(const ClientOptions& options, const v1::WorkerInfo& worker,
@@ -49,7 +50,8 @@ absl::StatusOr<std::unique_ptr<Link>> Open(const ClientOptions& options,
   LinkEndpoint endpoint{.local_socket = worker.data_socket()};
   GW_ASSIGN(endpoint.tcp, Address::Parse(worker.data_address()));
   const auto dial = [&](Transport transport) {
-    const Hello hello{.request = request, .sizes = sizes.value_or(StepSizes(options, worker, transport))};
+    const Hello hello{.request = request,
+                      .sizes = sizes.value_or(StepSizes(options, worker, transport))};
     return Dial(transport, endpoint, hello, stream);
   };
   if (!options.force_tcp) {

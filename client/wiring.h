@@ -12,9 +12,9 @@ namespace gradweld {
 struct Wiring {
   using Links = std::vector<std::unique_ptr<Link>>;
 
-  Links steps;    // For each lane, if the rank optimizes.
-  Links bulk;     // For each lane.
-  Links control;  // To lane 0.
+  Links steps;                            // For each lane, if the rank optimizes.
+  Links bulk;                             // For each lane.
+  Links control;                          // To lane 0.
   std::vector<std::string> worker_names;  // For each lane.
   absl::Status status;  // If not OK, these are the Links that were opened before the failure.
   std::string summary;  // Which transports were chosen, and why.

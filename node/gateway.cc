@@ -34,8 +34,8 @@ absl::Status AddTensors(v1::InlineOperation& operation, const ClientOptions& opt
   }
   const bool is_root = request.IsRoot(options.rank);
   if (row.Gives(is_root) && std::ssize(given.data()) != spec.bytes()) {
-    return absl::InvalidArgumentError(absl::StrCat(Describe(spec), " takes ", spec.bytes(),
-                                                   " bytes, but its data has ", given.data().size()));
+    return absl::InvalidArgumentError(absl::StrCat(
+        Describe(spec), " takes ", spec.bytes(), " bytes, but its data has ", given.data().size()));
   }
   TensorSpec out = spec;
   if (row.sinks == Side::kEach && row.sources != Side::kEach) {

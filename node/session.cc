@@ -163,7 +163,8 @@ absl::StatusOr<std::string> Session::Invite() {
                       own_token ? "" : options.rpc.token.secret);
 }
 
-absl::StatusOr<std::string> Session::Join(const std::string& job, const std::string& address, const std::string& secret) {
+absl::StatusOr<std::string> Session::Join(const std::string& job, const std::string& address,
+                                          const std::string& secret) {
   ClientOptions options{.coordinator = {.address = options_.settings.address},
                         .job = job,
                         .rank = options_.rank,

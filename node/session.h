@@ -62,7 +62,8 @@ class Session {
   absl::StatusOr<std::vector<std::string>> Share(const absl::StatusOr<std::string>& outcome) const;
   absl::StatusOr<std::string> ListeningHost() const;
   absl::StatusOr<std::string> Invite();
-  absl::StatusOr<std::string> Join(const std::string& job, const std::string& address, const std::string& secret);
+  absl::StatusOr<std::string> Join(const std::string& job, const std::string& address,
+                                   const std::string& secret);
   absl::Status StartWorker(const CoordinatorTarget& coordinator);
   bool embedded() const { return options_.settings.address.empty(); }
 

@@ -69,8 +69,9 @@ void Courier::Start(Topology topology, bool fuses, std::unique_ptr<Link> control
 Handle Courier::Submit(CollectiveRequest request, absl::Duration timeout) {
   auto operation = std::make_shared<CollectiveOperation>();
   if (!IsKnown(request.collective) || request.name.size() > kMaxOperationName) {
-    operation->Finish(absl::InvalidArgumentError(absl::StrCat(
-        "an operation needs a known collective, and a name of at most ", kMaxOperationName, " bytes")));
+    operation->Finish(absl::InvalidArgumentError(
+        absl::StrCat("an operation needs a known collective, and a name of at most ",
+                     kMaxOperationName, " bytes")));
     return Handle(std::move(operation));
   }
   const auto prepare = [&]() -> absl::Status {
@@ -206,7 +207,8 @@ Task Courier::Talk(Link& link) {
     Upward message;
     for (OperationPtr& operation : inbox.submitted) Accept(std::move(operation), message);
     for (const uint64_t token : inbox.urged) {
-      if (const auto found = live_.find(token); found != live_.end()) Hurry(*found->second, message);
+      if (const auto found = live_.find(token); found != live_.end())
+        Hurry(*found->second, message);
     }
     for (const auto& transfer : inbox.finished) message.finished.push_back(transfer->order.id);
     calls_.insert(calls_.end(), inbox.calls.begin(), inbox.calls.end());
@@ -270,7 +272,8 @@ size_t Courier::Transmit(CollectiveOperation& operation, Upward& message) {
   operation.sent = true;
 
   const bool pairwise = RowOf(operation.collective).pairwise();
-  const int64_t most = kInlineBytesOfAllRanks / std::max(2, pairwise ? 2 : routes_->topology().ranks());
+  const int64_t most =
+      kInlineBytesOfAllRanks / std::max(2, pairwise ? 2 : routes_->topology().ranks());
   const bool worthwhile = submission.waited || pairwise || layout.inputs.size() <= kTinyBytes;
   submission.attached = !layout.gpu && worthwhile && SizeOf(layout) <= most;
   const auto read = [&]() -> absl::Status {

@@ -29,7 +29,8 @@ class Gate {
   CollectiveOperation* Next();
 
  private:
-  // Claims by their length's highest bit and their start, so that a search looks only at neighbours.
+  // Claims by their length's highest bit and their start, so that a search looks only at
+  // neighbours.
   class Index {
    public:
     void Insert(const Claim& claim, CollectiveOperation* owner);

@@ -63,7 +63,8 @@ class Describer {
     if (row_.reduces()) signature.reduction = request_.reduction, signature.scale = request_.scale;
     if (row_.rooted()) signature.root = request_.root;
     if (row_.pairwise()) signature.tag = request_.tag;
-    if (row_.sources != Side::kNobody) GW_TRY(row_.in_place() ? InPlace(gives, takes) : Apart(gives, takes));
+    if (row_.sources != Side::kNobody)
+      GW_TRY(row_.in_place() ? InPlace(gives, takes) : Apart(gives, takes));
     return std::move(layout_);
   }
 
@@ -98,10 +99,12 @@ class Describer {
       if (!tensor.spec.Valid()) return Invalid("a tensor has an invalid dtype or shape");
       if (tensor.spec.bytes() == 0) continue;
       const bool on_gpu = tensor.device.kind != DeviceId::kCpu;
-      if (on_gpu && std::exchange(layout_.gpu, tensor.device).value_or(tensor.device) != tensor.device) {
+      if (on_gpu &&
+          std::exchange(layout_.gpu, tensor.device).value_or(tensor.device) != tensor.device) {
         return Invalid("its tensors are on more than one GPU");
       }
-      if (!tensor.strides.empty() && (on_gpu || tensor.strides.size() != tensor.spec.shape.size())) {
+      if (!tensor.strides.empty() &&
+          (on_gpu || tensor.strides.size() != tensor.spec.shape.size())) {
         return Invalid("strides are for tensors in host memory, with one for each dimension");
       }
       layout_.claims.push_back(ClaimOf(tensor, written));

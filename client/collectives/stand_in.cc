@@ -35,7 +35,8 @@ void MovePlane(std::byte* packed, std::byte* strided, Dimension rows, Dimension 
           move(own, theirs, count * kSize);
           continue;
         }
-        for (int64_t i = 0; i < count; ++i) move(own + i * kSize, theirs + i * columns.stride, kSize);
+        for (int64_t i = 0; i < count; ++i)
+          move(own + i * kSize, theirs + i * columns.stride, kSize);
       }
     }
   }
@@ -47,7 +48,8 @@ std::byte* Move(std::byte* packed, std::byte* strided, std::span<const Dimension
                 int64_t size) {
   if (dimensions.size() > 2) {
     for (int64_t i = 0; i < dimensions[0].count; ++i) {
-      packed = Move<kPacks>(packed, strided + i * dimensions[0].stride, dimensions.subspan(1), size);
+      packed =
+          Move<kPacks>(packed, strided + i * dimensions[0].stride, dimensions.subspan(1), size);
     }
     return packed;
   }

@@ -11,9 +11,7 @@
 namespace gradweld {
 namespace {
 
-const char* NameOf(Rule rule) {
-  return rule == Rule::kAdam ? "Adam" : "SGD";
-}
+const char* NameOf(Rule rule) { return rule == Rule::kAdam ? "Adam" : "SGD"; }
 
 }  // namespace
 

@@ -77,7 +77,9 @@ struct Route {
   std::vector<Shard> shards;  // One for each of the job's lanes.
 
   // Lane 0 leads every operation, even one of which it owns nothing.
-  bool Involves(int lane) const { return lane == 0 || (lane < std::ssize(shards) && !shards[lane].empty()); }
+  bool Involves(int lane) const {
+    return lane == 0 || (lane < std::ssize(shards) && !shards[lane].empty());
+  }
   int InvolvedLanes() const;
 };
 

@@ -70,7 +70,10 @@ struct Stream::Entry {
 };
 
 Stream::Stream(std::chrono::microseconds spin)
-    : spin_(spin), io_(std::make_unique<boost::asio::io_context>()), alarm_(std::make_unique<Alarm>(*io_)), thread_([this] { Run(); }) {}
+    : spin_(spin),
+      io_(std::make_unique<boost::asio::io_context>()),
+      alarm_(std::make_unique<Alarm>(*io_)),
+      thread_([this] { Run(); }) {}
 
 Stream::~Stream() {
   io_->stop();

@@ -65,7 +65,8 @@ absl::StatusOr<RouteSpec> FromProto(const v1::RouteSpec& spec) {
   RouteSpec result{.rule = static_cast<Rule>(spec.rule()), .keeps_sum = spec.keeps_sum()};
   double elements = 0;
   for (const v1::TensorSpec& tensor : spec.tensors()) {
-    bool valid = v1::DType_IsValid(tensor.dtype()) && IsTrainable(static_cast<DType>(tensor.dtype())) && tensor.moments() >= 0 &&
+    bool valid = v1::DType_IsValid(tensor.dtype()) &&
+                 IsTrainable(static_cast<DType>(tensor.dtype())) && tensor.moments() >= 0 &&
                  tensor.moments() <= kMaxMoments;
     double count = 1;
     for (const int64_t extent : tensor.shape()) {

@@ -23,8 +23,9 @@ using Pieces = std::span<const Bytes>;
 // One end of an ordered, bounded, two-way connection between a rank and a lane.
 //
 // A transfer is a list of non-empty pieces. Each send is met by one receive or borrow of pieces of
-// the same sizes, or by several unless the Link lends. The Try methods never block: call one again with the same pieces until it returns
-// true or status() is an error. One send may be under way beside one receive or borrow.
+// the same sizes, or by several unless the Link lends. The Try methods never block: call one again
+// with the same pieces until it returns true or status() is an error. One send may be under way
+// beside one receive or borrow.
 //
 // Only Tasks on stream() may use a Link. Destroying one end fails the other, once that has taken
 // what was already sent.

@@ -29,8 +29,7 @@ absl::StatusOr<Segment> Segment::Map(const Descriptor& memory, int64_t capacity)
   // Short messages would otherwise each pay for a page fault.
   const int flags = MAP_SHARED | MAP_FIXED | (capacity <= 2 * kGranule ? MAP_POPULATE : 0);
   const auto place = [&](std::byte* at, int64_t length, int64_t offset) {
-    return mmap(at, length, PROT_READ | PROT_WRITE, flags, memory.get(), offset) !=
-           MAP_FAILED;
+    return mmap(at, length, PROT_READ | PROT_WRITE, flags, memory.get(), offset) != MAP_FAILED;
   };
   if (!place(segment.mapping_.data(), kGranule, 0)) return failure();
   for (const int ring : {0, 1}) {

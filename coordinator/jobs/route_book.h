@@ -16,8 +16,8 @@ struct ClusterState {
   v1::ClusterCounters counters;
 };
 
-// The Routes of one job's optimizer. The first rank to ask for a spec causes it to be sealed, and every rank gets
-// that Route once all workers have installed it.
+// The Routes of one job's optimizer. The first rank to ask for a spec causes it to be sealed, and
+// every rank gets that Route once all workers have installed it.
 class RouteBook {
  public:
   RouteBook(JobId job, std::vector<Assignment> assignments, ClusterState& cluster)

@@ -121,8 +121,8 @@ std::vector<Metric> Coordinator::Metrics() {
       more["collective"] = collective;
       metrics.push_back({"gradweld_job_collectives_total", "Collectives that the ranks agreed on.",
                          counters.operations_submitted(), more});
-      metrics.push_back({"gradweld_job_collective_bytes_total", "Their size.",
-                         counters.bytes_submitted(), more});
+      metrics.push_back(
+          {"gradweld_job_collective_bytes_total", "Their size.", counters.bytes_submitted(), more});
       for (const auto& [reason, groups] : counters.groups_by_reason()) {
         more["reason"] = reason;
         metrics.push_back(

@@ -34,7 +34,8 @@ class Coordinator final : private CoordinatorHandler {
   v1::ClusterStatus GetStatus() override;
 
  private:
-  explicit Coordinator(const CoordinatorOptions& options) : collect_(options.collect), cluster_(options.quiet) {}
+  explicit Coordinator(const CoordinatorOptions& options)
+      : collect_(options.collect), cluster_(options.quiet) {}
 
   PeerId Connected(std::shared_ptr<PeerStream> stream) override;
   void Received(PeerId peer, const v1::Report& report) override;

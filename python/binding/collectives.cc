@@ -50,7 +50,8 @@ class Work {
       if (!AwaitInterruptibly(handle_, limit)) return false;
     }
     if (!handle_.Wait().ok()) {
-      if (const std::shared_ptr<Client> alive = session().TryClient()) CheckOutcome(*alive, handle_);
+      if (const std::shared_ptr<Client> alive = session().TryClient())
+        CheckOutcome(*alive, handle_);
       Check(handle_.Wait());
     }
     for (const auto& [tensor, written] : std::exchange(objects_.copies, {})) {
@@ -89,10 +90,10 @@ class TensorReader {
   Tensor Read(nb::object object, bool written) {
     object = TensorView::Unwrapped(std::move(object));
     const TensorView view(object);
-    Tensor tensor{.spec = {view.dtype().value_or(DType::kUInt8),
-                           {view.shape().begin(), view.shape().end()}},
-                  .data = view.data(),
-                  .device = view.device()};
+    Tensor tensor{
+        .spec = {view.dtype().value_or(DType::kUInt8), {view.shape().begin(), view.shape().end()}},
+        .data = view.data(),
+        .device = view.device()};
     const bool on_gpu = tensor.device.kind == DeviceId::kCuda;
     const bool contiguous = view.IsContiguous();
     if ((on_gpu && !contiguous) || view.IsConjugate(object)) {
@@ -147,7 +148,8 @@ Work Submit(nb::pointer_and_handle<SharedSession> session, Collective collective
   reader.Read(inputs, row.in_place() && row.Takes(request.IsRoot(client->options().rank)),
               request.inputs);
   reader.Read(outputs, true, request.outputs);
-  return {client->Submit(std::move(request)), nb::borrow(session.h), reader.Take(), manner != Manner::kKept && !row.pairwise()};
+  return {client->Submit(std::move(request)), nb::borrow(session.h), reader.Take(),
+          manner != Manner::kKept && !row.pairwise()};
 }
 
 std::string CallFusion(const SharedSession& session, const std::string& json) {

@@ -60,8 +60,8 @@ void SharedSession::Close() {
   while (!orphans_.empty() && orphans_.front().first.done()) DropFinished();
 }
 
-// One that stays unfinished goes to the back, so it hides no others. Freeing a tensor can run Python
-// code that comes back here, so the queue is settled first.
+// One that stays unfinished goes to the back, so it hides no others. Freeing a tensor can run
+// Python code that comes back here, so the queue is settled first.
 void SharedSession::DropFinished() {
   while (!orphans_.empty()) {
     auto orphan = std::move(orphans_.front());
@@ -95,11 +95,13 @@ void DefineSession(nb::module_& module) {
       .def(
           "__init__",
           [](TrainerSettings* self, const std::optional<std::string>& address, double timeout) {
-            TrainerSettings settings = Unwrap(TrainerSettings::FromEnvironment(absl::Seconds(timeout)));
+            TrainerSettings settings =
+                Unwrap(TrainerSettings::FromEnvironment(absl::Seconds(timeout)));
             if (address) settings.address = Unwrap(Address::Parse(*address)).ToString();
             new (self) TrainerSettings(std::move(settings));
           },
-          nb::arg("address").none(), nb::arg("timeout") = absl::ToDoubleSeconds(TrainerSettings().timeout))
+          nb::arg("address").none(),
+          nb::arg("timeout") = absl::ToDoubleSeconds(TrainerSettings().timeout))
       .def_prop_ro("timeout",
                    [](const TrainerSettings& self) { return absl::ToDoubleSeconds(self.timeout); });
 

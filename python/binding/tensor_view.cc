@@ -37,7 +37,8 @@ struct Torch {
   }
 
   bool Owns(nb::handle object) const {
-    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0;
+    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) !=
+           0;
   }
 
   nb::handle tensor_type;
@@ -62,7 +63,8 @@ TensorView::TensorView(nb::handle tensor) {
   if (!torch.Owns(tensor)) {
     if (!nb::try_cast(tensor, array_, /*convert=*/false)) {
       throw nb::type_error(absl::StrCat("expected a tensor or an array of numbers, not this ",
-                                        nb::inst_name(tensor).c_str()).c_str());
+                                        nb::inst_name(tensor).c_str())
+                               .c_str());
     }
     tensor_ = {.data = const_cast<void*>(array_.data()),
                .device = {array_.device_type(), array_.device_id()},
@@ -117,7 +119,8 @@ bool TensorView::IsOn(DeviceId device) const {
 bool TensorView::IsContiguous() const {
   int64_t expected = 1;
   for (int i = tensor_.ndim - 1; tensor_.strides != nullptr && i >= 0; --i) {
-    if (tensor_.shape[i] != 1 && tensor_.strides[i] != expected) return std::ranges::count(shape(), 0) > 0;
+    if (tensor_.shape[i] != 1 && tensor_.strides[i] != expected)
+      return std::ranges::count(shape(), 0) > 0;
     expected *= tensor_.shape[i];
   }
   return true;

@@ -56,7 +56,7 @@ class Rendezvous:
         self, settings: _native.Settings, device: torch.device | None = None
     ) -> _native.Session:
         """Starts a job with the other ranks. With `device`, it can run an optimizer there."""
-        host, name = os.environ.get("MASTER_ADDR", ""), device and str(device)
+        host, name = os.environ.get("MASTER_ADDR", ""), None if device is None else str(device)
         return _native.Session(settings, self.rank, self.world_size, self._gather, host, name)
 
     def _gather(self, value: str) -> list[str]:

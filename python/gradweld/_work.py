@@ -12,14 +12,18 @@ from gradweld import _native
 from gradweld._futures import when_done
 from gradweld.errors import DeadlineError, Error
 
-
 _initialize = dist.Work.__init__
 
 
 class Work(dist.Work):
     __slots__ = ("_future", "_recorded", "_result", "_work")
 
-    def __init__(self, work: _native.Work | None, result: list[Tensor], recorded: threading.Event | None = None) -> None:
+    def __init__(
+        self,
+        work: _native.Work | None,
+        result: list[Tensor],
+        recorded: threading.Event | None = None,
+    ) -> None:
         """Without `work`, it has already succeeded."""
         _initialize(self)
         self._work = work

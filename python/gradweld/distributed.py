@@ -30,11 +30,7 @@ _REDUCTIONS = {
     for each in Reduction
 }
 _OPTIONS = frozenset(
-    getattr(torch._C._distributed_c10d, f"{name}Options")
-    for name in (
-        "AllToAll Allgather Allreduce AllreduceCoalesced Barrier Broadcast Gather Reduce "
-        "ReduceScatter Scatter"
-    ).split()
+    each for name, each in vars(torch._C._distributed_c10d).items() if name.endswith("Options")
 )
 
 
@@ -67,7 +63,7 @@ _BASE = vars(dist.ProcessGroup)
 def _reduction(op: Any) -> tuple[Reduction, float]:
     if plain := _REDUCTIONS.get(hash(op)):
         return plain
-    if op.op != dist.ReduceOp.RedOpType.PREMUL_SUM:
+    if op.op.name != "PREMUL_SUM":
         raise ValueError(f"gradweld has no reduction {op.op}")
     return Reduction.sum, float(op.__getstate__()[1])
 

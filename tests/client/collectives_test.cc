@@ -72,7 +72,8 @@ bool RunEveryCollective(Client& client) {
     std::vector<Handle> handles;
     for (Trial& trial : trials) {
       trial.output.assign(trial.expected_output.size(), -1);
-      CollectiveRequest request{trial.collective, {TensorOf(trial.input)}, {TensorOf(trial.output)}};
+      CollectiveRequest request{
+          trial.collective, {TensorOf(trial.input)}, {TensorOf(trial.output)}};
       request.root = trial.root;
       request.waited = count == 1025;
       handles.push_back(client.Submit(std::move(request)));

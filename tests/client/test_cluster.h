@@ -21,7 +21,7 @@ struct ClusterShape {
   bool tcp = false;
   bool lend = false;    // Rank r reaches worker r in-process.
   bool delays = false;  // Every Stream stalls at random.
-  int hosts = 1;  // Rank r is on host r % hosts, and so is worker r.
+  int hosts = 1;        // Rank r is on host r % hosts, and so is worker r.
   std::string strategy;
   int64_t chunk_bytes = 4096;
 };
@@ -49,7 +49,7 @@ class TestCluster {
     for (int w = 0; w < shape.workers; ++w) {
       workers_.push_back(Must(Worker::Create({.coordinator = target_,
                                               .name = "worker " + std::to_string(w),
- .host_identity = HostOf(w),
+                                              .host_identity = HostOf(w),
                                               .memory_bytes = 1 << 30,
                                               .data = Address(),
                                               .advertise = Address().host,
@@ -93,7 +93,7 @@ class TestCluster {
                           .host = HostOf(rank),
                           .force_tcp = shape_.tcp,
                           .link_sizes = LinkSizes{.window = 32 << 10, .ring = 64 << 10},
- .chunk_bytes = shape_.chunk_bytes};
+                          .chunk_bytes = shape_.chunk_bytes};
     if (shape_.lend && rank < shape_.workers) {
       options.local_worker = {workers_[rank]->info().incarnation(), &workers_[rank]->link_host()};
     }

@@ -117,7 +117,9 @@ def test_the_cpp_example_shares_a_job_with_a_python_client(cluster):
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as example,
         gradweld.connect(cluster.address, job="cpp-example", world_size=2) as client,
     ):
-        assert (client.all_reduce(torch.full([1000], 4.0), "avg", name="values").result() == 2.5).all()
+        assert (
+            client.all_reduce(torch.full([1000], 4.0), "avg", name="values").result() == 2.5
+        ).all()
         assert example.communicate()[0] == "2.5\n"
 
 

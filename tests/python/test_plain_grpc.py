@@ -9,9 +9,9 @@ import grpc
 import numpy as np
 import pytest
 import torch
-from plain_grpc import Rank, floats
 
 import gradweld
+from plain_grpc import Rank, floats
 from processes import wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plain_grpc.py"

@@ -343,7 +343,8 @@ TEST_P(CombineTest, NarrowingRoundsToNearestEvenThroughSubnormalsAndInfinity) {
     for (const float factor : {1.0F, 1.5F, 0.5F, 1.00390625F, 1.00048828125F, 0.999F}) {
       Values expected = out.Fill([] { return 0; });
       const Operand operand{static_cast<const std::byte*>(in[0])};
-      Combine({.type = type, .scale = factor}, {&operand, 1}, static_cast<std::byte*>(out[0]), 1 << 16);
+      Combine({.type = type, .scale = factor}, {&operand, 1}, static_cast<std::byte*>(out[0]),
+              1 << 16);
       for (size_t i = 0; i < values.size(); ++i) {
         const float product = static_cast<float>(values[i]) * factor;
         expected[i] = std::isnan(product) ? product : reference::Round(type, product);

@@ -15,13 +15,13 @@ constexpr int64_t kSlice = 8 << 20;
 class SequencerTest : public testing::Test {
  protected:
   static Submission Of(uint64_t token, int64_t bytes, int32_t priority = 0, bool waited = false) {
-    return {.token = token,
-            .name = std::to_string(token),
-            .priority = priority,
-            .timeout_seconds = 100,
-            .signature = {.collective = Collective::kAllReduce,
-                          .tensors = {{DType::kUInt8, {bytes}}}},
-            .waited = waited};
+    return {
+        .token = token,
+        .name = std::to_string(token),
+        .priority = priority,
+        .timeout_seconds = 100,
+        .signature = {.collective = Collective::kAllReduce, .tensors = {{DType::kUInt8, {bytes}}}},
+        .waited = waited};
   }
 
   void Say(int rank, Upward message) { Must(sequencer_.Received(rank, std::move(message), now_)); }
@@ -148,7 +148,8 @@ TEST_F(SequencerTest, ARankThatLeavesFailsWhatIsPendingAndWhatFollows) {
   Say(0, {{Of(3, 1000)}});
   const Downward mail = Mail();
   EXPECT_EQ(mail.outcomes.size(), 3);
-  for (const Outcome& each : mail.outcomes) EXPECT_THAT(each.content, HasSubstr("rank 1 has exited"));
+  for (const Outcome& each : mail.outcomes)
+    EXPECT_THAT(each.content, HasSubstr("rank 1 has exited"));
   EXPECT_EQ(sequencer_.Status().pending_operations(), 0);
 }
 

@@ -7,9 +7,8 @@
 namespace gradweld {
 
 Topology InlineTopology(const Topology& job) {
-  return {.host_of_rank = job.host_of_rank,
-          .workers = {{}},
-          .chunk_bytes = Topology::kMostChunkBytes};
+  return {
+      .host_of_rank = job.host_of_rank, .workers = {{}}, .chunk_bytes = Topology::kMostChunkBytes};
 }
 
 absl::StatusOr<std::vector<std::string>> RunInline(const CollectiveRoute& route,

@@ -36,6 +36,8 @@ Task Lead::Hear(int rank, Link& link) {
   while (true) {
     Upward message;
     GW_CO_TRY(co_await ReceiveDecoded(link, &message));
+    for (const Submission& each : message.submissions)
+      counters_.Received(link, std::ssize(each.inputs));
     Consult([&](absl::Time now) { return sequencer_.Received(rank, std::move(message), now); });
   }
 }
@@ -44,7 +46,11 @@ Task Lead::Hear(int rank, Link& link) {
 Task Lead::Tell(int rank, Link& link) {
   for (absl::Status status; status.ok();) {
     co_await Until([&] { return sequencer_.HasMail(rank); });
-    const std::string bytes = Encode(sequencer_.TakeMail(rank));
+    const Downward message = sequencer_.TakeMail(rank);
+    for (const Outcome& each : message.outcomes) {
+      if (each.code == 0) counters_.Sent(link, std::ssize(each.content));
+    }
+    const std::string bytes = Encode(message);
     status = co_await SendMessage(link, bytes);
   }
   co_return absl::OkStatus();

@@ -6,15 +6,16 @@
 
 #include "common/transport/link.h"
 #include "worker/collectives/sequencer.h"
+#include "worker/engine/counters.h"
 
 namespace gradweld {
 
 // Puts a job's Sequencer behind the ranks' control Links and a clock. Its Tasks share one Stream.
 class Lead {
  public:
-  Lead(RouteCache& routes, const std::string& strategy,
+  Lead(RouteCache& routes, const std::string& strategy, Counters& counters,
        std::function<void(const absl::Status&)> fail_job)
-      : fail_job_(std::move(fail_job)), sequencer_(routes, strategy) {}
+      : counters_(counters), fail_job_(std::move(fail_job)), sequencer_(routes, strategy) {}
 
   // These run until they are cancelled.
   Task Serve(int rank, std::unique_ptr<Link> link);
@@ -30,6 +31,7 @@ class Lead {
   template <class Decide>
   void Consult(Decide decide);
 
+  Counters& counters_;
   const std::function<void(const absl::Status&)> fail_job_;
   bool failed_ = false;
   absl::Time deadline_ = absl::InfiniteFuture();

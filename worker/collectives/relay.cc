@@ -65,7 +65,8 @@ Task Relay::RunOrder(const CollectiveRoute& route) {
   const CollectiveRoute::LanePlan& plan = route.lanes[lane_];
   if (plan.announcer < 0) co_return absl::DataLossError("a rank sent a lane another's work");
   const auto announced = [&](int rank) {
-    return !plan.roles[rank].sends || (peers_[rank].header && peers_[rank].header->ticket == ticket_);
+    return !plan.roles[rank].sends ||
+           (peers_[rank].header && peers_[rank].header->ticket == ticket_);
   };
   const auto borrow = [&](int rank) {
     return peers_[rank].views.empty() || links_[rank].host().TryBorrow(peers_[rank].views);
@@ -126,9 +127,9 @@ absl::StatusOr<bool> Relay::Compute(const CollectiveRoute& route, const RouteSte
     const Leg& leg = route.legs[hop.leg];
     if (leg.sinks.empty()) continue;
     // A lender whose inputs are to be replaced gets the result where it belongs, with no copy.
-    const bool replaces =
-        RowOf(route.items[leg.item].pattern.collective).in_place() && leg.stage == kExchange &&
-        std::ranges::find(leg.sinks, lender, &End::rank) != leg.sinks.end();
+    const bool replaces = RowOf(route.items[leg.item].pattern.collective).in_place() &&
+                          leg.stage == kExchange &&
+                          std::ranges::find(leg.sinks, lender, &End::rank) != leg.sinks.end();
     std::byte* result = nullptr;
     operands_.clear();
     for (const End& end : leg.sources) {

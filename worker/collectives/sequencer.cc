@@ -72,7 +72,8 @@ absl::Status Sequencer::Received(int rank, Upward message, absl::Time now) {
 absl::Status Sequencer::Submit(int rank, Submission submission, absl::Time now) {
   const Signature& signature = submission.signature;
   if (!IsKnown(signature.collective) || submission.name.size() > kMaxOperationName ||
-      submission.inputs.size() > kMaxInlineBytes || ranks_[rank].by_token.contains(submission.token)) {
+      submission.inputs.size() > kMaxInlineBytes ||
+      ranks_[rank].by_token.contains(submission.token)) {
     return absl::DataLossError(absl::StrCat("rank ", rank, " made a malformed submission"));
   }
   absl::Status defect = submission.defect.empty() ? CheckSignature(signature, rank, size())
@@ -124,7 +125,8 @@ void Sequencer::Ready(Pending& operation, absl::Time now) {
   std::ranges::sort(operation.parties, {}, [](const Party& party) {
     return std::pair(party.submission.signature.collective == Collective::kRecv, party.rank);
   });
-  absl::StatusOr<Pattern> pattern = Agree({operation.parties.data(), operation.parties.size()}, size());
+  absl::StatusOr<Pattern> pattern =
+      Agree({operation.parties.data(), operation.parties.size()}, size());
   if (!pattern.ok()) return Refuse(operation, pattern.status());
   operation.ready = true;
   operation.pattern = *std::move(pattern);
@@ -194,9 +196,8 @@ absl::Status Sequencer::Departed(int rank, absl::Time now) {
   }
   matcher_.Abandon();
   for (Pending* operation : unmatched) {
-    const absl::Status loss = operation->parties[0].rank == rank
-                                  ? HasExited(rank)
-                                  : LossOf(operation->first().signature);
+    const absl::Status loss =
+        operation->parties[0].rank == rank ? HasExited(rank) : LossOf(operation->first().signature);
     if (loss.ok()) continue;
     const bool pairwise = IsPairwise(operation->first());
     if (operation->refusal.ok()) RefuseUnmatched(*operation, loss);
@@ -231,9 +232,11 @@ void Sequencer::Patrol(absl::Time now) {
         absl::StrCat("waited ", absl::FormatDuration(absl::Trunc(waited, kPatrolInterval)), " for ",
                      missing.empty() ? "any rank" : FormatRanks(missing));
     if (waited >= vigil.timeout) {
-      RefuseUnmatched(*operation, absl::DeadlineExceededError(absl::StrCat(
-                                      "rank ", vigil.rank, " ", wait,
-                                      ". Raise the timeout of the group, or GRADWELD_TIMEOUT, to allow longer.")));
+      RefuseUnmatched(
+          *operation,
+          absl::DeadlineExceededError(absl::StrCat(
+              "rank ", vigil.rank, " ", wait,
+              ". Raise the timeout of the group, or GRADWELD_TIMEOUT, to allow longer.")));
     } else {
       MailTo(vigil.rank, 0)
           .warnings.push_back(

@@ -133,7 +133,8 @@ absl::Status CheckSignature(const Signature& signature, int rank, int ranks) {
     }
     for (const TensorSpec& tensor : *tensors) {
       if (!tensor.Valid()) return Invalid("a tensor has an invalid dtype or shape");
-      if (row.reduces() && !Arithmetic{tensor.dtype, signature.reduction, signature.scale}.defined()) {
+      if (row.reduces() &&
+          !Arithmetic{tensor.dtype, signature.reduction, signature.scale}.defined()) {
         return Invalid(ReductionOf(signature), " is not defined for ", NameOf(tensor.dtype));
       }
       bytes += static_cast<double>(tensor.bytes());

@@ -12,8 +12,10 @@ namespace gradweld {
 struct Counters {
   using Count = std::atomic<int64_t>;
 
-  void Received(const Link& link, Pieces pieces) { Add(received_bytes, link, pieces); }
-  void Sent(const Link& link, Pieces pieces) { Add(sent_bytes, link, pieces); }
+  void Received(const Link& link, int64_t bytes) { Add(received_bytes, link, bytes); }
+  void Sent(const Link& link, int64_t bytes) { Add(sent_bytes, link, bytes); }
+  void Received(const Link& link, Pieces pieces) { Received(link, TotalOf(pieces)); }
+  void Sent(const Link& link, Pieces pieces) { Sent(link, TotalOf(pieces)); }
 
   std::array<Count, kTransports> received_bytes{};
   std::array<Count, kTransports> sent_bytes{};
@@ -22,9 +24,13 @@ struct Counters {
   Count links = 0;
 
  private:
-  static void Add(std::array<Count, kTransports>& counts, const Link& link, Pieces pieces) {
+  static int64_t TotalOf(Pieces pieces) {
     int64_t bytes = 0;
     for (const Bytes piece : pieces) bytes += std::ssize(piece);
+    return bytes;
+  }
+
+  static void Add(std::array<Count, kTransports>& counts, const Link& link, int64_t bytes) {
     if (bytes == 0) return;
     counts[static_cast<int>(link.transport())].fetch_add(bytes, std::memory_order_relaxed);
   }

@@ -48,8 +48,7 @@ Task Execution::RunPhase(Phase phase) {
     GW_CO_TRY(Compute(phase, chunks.parts()));
     for (int rank = 0; rank < links_.size(); ++rank) {
       bench_.counters().Received(links_[rank].host(), views_[rank]);
-      if (phase.updates())
-        bench_.counters().Sent(links_[rank].host(), results_);
+      if (phase.updates()) bench_.counters().Sent(links_[rank].host(), results_);
       if (rank != source) release(rank);
     }
     // The results are in the source's memory, so that is released last.

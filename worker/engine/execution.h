@@ -33,9 +33,7 @@ class Execution {
   absl::Status Decide();
   absl::Status Update(const std::vector<Part>& parts);
 
-  bool Contributes(int rank, int tensor) const {
-    return proposals_[rank].present[tensor] != 0;
-  }
+  bool Contributes(int rank, int tensor) const { return proposals_[rank].present[tensor] != 0; }
   DType TypeOf(const Part& part) const { return route_.spec().tensors[part.tensor].dtype; }
 
   Workbench& bench_;

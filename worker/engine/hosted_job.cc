@@ -14,15 +14,15 @@ absl::StatusOr<std::unique_ptr<HostedJob>> HostedJob::Create(Options options, Co
     Lane::Hooks hooks{
         .find_route = [job = job.get(), lane](RouteId id) { return job->Find(id, lane); },
         .fail_job = settled.fail_job};
-    job->lanes_.push_back(std::make_unique<Lane>(settled.first_lane + lane, settled.topology.ranks(),
-                                                 std::move(bench), std::move(hooks)));
+    job->lanes_.push_back(std::make_unique<Lane>(
+        settled.first_lane + lane, settled.topology.ranks(), std::move(bench), std::move(hooks)));
     Relay& relay = *job->relays_.emplace_back(std::make_unique<Relay>(
         settled.first_lane + lane, job->collective_routes_, counters, settled.fail_job));
     job->tasks_.Spawn(*settled.streams[lane], relay.Run(*settled.streams[lane]));
   }
   if (settled.first_lane == 0) {
-    job->lead_ =
-        std::make_unique<Lead>(job->collective_routes_, settled.fusion_strategy, settled.fail_job);
+    job->lead_ = std::make_unique<Lead>(job->collective_routes_, settled.fusion_strategy, counters,
+                                        settled.fail_job);
     job->tasks_.Spawn(*settled.streams[0], job->lead_->KeepTime(*settled.streams[0]));
   }
   return job;

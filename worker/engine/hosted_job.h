@@ -44,7 +44,8 @@ class HostedJob {
  private:
   using LaneRoutes = std::vector<std::shared_ptr<const LaneRoute>>;
 
-  explicit HostedJob(Options options) : options_(std::move(options)), collective_routes_(options_.topology) {}
+  explicit HostedJob(Options options)
+      : options_(std::move(options)), collective_routes_(options_.topology) {}
   std::shared_ptr<const LaneRoute> Find(RouteId route, int lane) const;
 
   const Options options_;

@@ -6,7 +6,8 @@ namespace gradweld {
 namespace {
 
 std::string KeyOf(Collective collective, int64_t bytes) {
-  return Encode(std::vector<RouteItem>{{{.collective = collective, .runs = {{DType::kFloat32, bytes}}}}});
+  return Encode(
+      std::vector<RouteItem>{{{.collective = collective, .runs = {{DType::kFloat32, bytes}}}}});
 }
 
 // Each rank has a worker in its process.
@@ -26,7 +27,8 @@ int64_t BytesLeavingHostZero(Collective collective, int64_t bytes) {
   for (const Leg& leg : route->legs) {
     const bool worker_there = topology.workers[leg.worker].host == 0;
     for (const End& end : worker_there ? leg.sinks : leg.sources) {
-      if ((topology.host_of_rank[end.rank] == 0) != worker_there) total += leg.count * leg.Width(end);
+      if ((topology.host_of_rank[end.rank] == 0) != worker_there)
+        total += leg.count * leg.Width(end);
     }
   }
   return total;
