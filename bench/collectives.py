@@ -92,6 +92,8 @@ def cell(column: str, rounds: dict[str, list[float]]) -> str:
 
 def on_one_host(args: argparse.Namespace, folder: Path, **plan: Any) -> None:
     work = [w.name for w in WORK if any(word in w.name for word in args.only or [""])]
+    if args.device == "cuda":  # Gloo has no such call there.
+        work = [name for name in work if "grouped" not in name]
     with daemons(args.program, [Host()] * args.ranks) as environment:
         contenders = {name: (CONTENDERS | {"daemons": environment})[name] for name in args.through}
         mpi = [] if args.no_mpi or args.device != "cpu" else build_mpi_peer(folder, args.ranks)

@@ -10,8 +10,8 @@ endif()
 
 gradweld_library(gradweld_worker
   SOURCES collectives/fusion.cc collectives/fusion_statistics.cc collectives/inline_run.cc
-          collectives/lead.cc collectives/matcher.cc collectives/relay.cc collectives/scheduler.cc
-          collectives/sequencer.cc collectives/signatures.cc
+          collectives/lead.cc collectives/listing.cc collectives/matcher.cc collectives/relay.cc
+          collectives/scheduler.cc collectives/sequencer.cc collectives/signatures.cc
           engine/agreement.cc engine/engine.cc engine/execution.cc engine/hosted_job.cc
           engine/lane.cc engine/rank_links.cc engine/state_transfer.cc engine/workbench.cc
           state/shard_store.cc service/worker.cc

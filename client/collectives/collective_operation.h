@@ -31,6 +31,7 @@ struct CollectiveOperation final : Completion {
   int blockers = 0;
   std::vector<CollectiveOperation*> dependents;
   bool sent = false;
+  int64_t attached_bytes = 0;
   int64_t finished_slices = 0;
 };
 

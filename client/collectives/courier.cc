@@ -20,8 +20,10 @@ constexpr std::chrono::microseconds kGpuPollInterval(50);
 constexpr std::chrono::seconds kPollingIsWaitingAfter(2);
 // The lead does the work of an inline operation for every rank, so it must be the smaller the more
 // ranks there are. One that nobody waits for yet is better off in a group, unless it is tiny.
-constexpr int64_t kInlineBytesOfAllRanks = 64 << 10;
+constexpr int64_t kInlineBytesOfAllRanks = 2 * kMaxInlineBytes;
 constexpr int64_t kTinyBytes = 512;
+// The most that the lead holds for one rank.
+constexpr int64_t kMostAttachedBytes = 4 << 20;
 
 int64_t SizeOf(const Layout& layout) {
   return std::max(layout.inputs.size(), layout.outputs.size());
@@ -46,11 +48,7 @@ void Courier::Start(Topology topology, bool fuses, std::unique_ptr<Link> control
   stream_ = &control->stream();
   routes_.emplace(std::move(topology));
   fuses_ = fuses;
-  const auto finished = [this](std::shared_ptr<Transfer> transfer) {
-    const std::lock_guard lock(mutex_);
-    inbox_.finished.push_back(std::move(transfer));
-    Notify(kWake);
-  };
+  const auto finished = [this](std::shared_ptr<Transfer> transfer) { Report(std::move(transfer)); };
   const auto wake_ports = [this] {
     for (const auto& port : ports_) port->stream().Wake();
   };
@@ -93,6 +91,8 @@ Handle Courier::Submit(CollectiveRequest request, absl::Duration timeout) {
   submission.timeout_seconds = absl::ToDoubleSeconds(request.timeout.value_or(timeout));
   operation->urged = submission.waited = request.waited;
   const bool pairwise = RowOf(request.collective).pairwise();
+  if (RowOf(request.collective).rooted()) submission.signature.root = request.root;
+  if (pairwise) submission.signature.tag = request.tag;
   operation->line = !pairwise ? submission.name
                               : absl::StrCat("\n", NameOf(request.collective), request.root, " ",
                                              request.tag, " ", submission.name);
@@ -134,6 +134,7 @@ Handle Courier::Call(const v1::FusionRequest& request) {
   auto call = std::make_shared<FusionCall>();
   call->stream = stream_;
   call->request = request.SerializeAsString();
+  call->flushes = request.has_flush();
   const std::lock_guard lock(mutex_);
   if (failure_.ok()) {
     inbox_.calls.push_back(call);
@@ -148,6 +149,12 @@ void Courier::Urge(uint64_t token, bool helping) {
   const std::lock_guard lock(mutex_);
   inbox_.urged.push_back(token);
   Notify(helping ? kCallerHelps : kWake);
+}
+
+void Courier::Report(std::shared_ptr<Transfer> finished) {
+  const std::lock_guard lock(mutex_);
+  inbox_.finished.push_back(std::move(finished));
+  Notify(kWake);
 }
 
 void Courier::Notify(Haste haste) {
@@ -205,7 +212,10 @@ Task Courier::Talk(Link& link) {
       due_at_ = Clock::time_point::max();
     }
     Upward message;
-    for (OperationPtr& operation : inbox.submitted) Accept(std::move(operation), message);
+    for (const OperationPtr& operation : inbox.submitted) {
+      live_[operation->submission.token] = operation;
+      for (CollectiveOperation* blocker : gate_.Add(operation.get())) Hurry(*blocker, message);
+    }
     for (const uint64_t token : inbox.urged) {
       if (const auto found = live_.find(token); found != live_.end())
         Hurry(*found->second, message);
@@ -219,7 +229,11 @@ Task Courier::Talk(Link& link) {
     while (CollectiveOperation* operation = bytes < kBatchBytes ? gate_.Next() : nullptr) {
       bytes += Transmit(*operation, message);
     }
-    // A request follows what was submitted before it.
+    // A request follows what was submitted before it, so it must not catch out what is held back.
+    for (const OperationPtr& held : inbox.submitted) held->submission.accepted = enabled_;
+    if (std::ranges::any_of(inbox.calls, &FusionCall::flushes)) {
+      for (const auto& [token, operation] : live_) operation->submission.flushed = true;
+    }
     for (; bytes < kBatchBytes && unsent_calls_ > 0; --unsent_calls_) {
       message.requests.push_back(calls_[calls_.size() - unsent_calls_]->request);
     }
@@ -237,22 +251,6 @@ Task Courier::Talk(Link& link) {
       }
     }
   }
-}
-
-void Courier::Accept(OperationPtr operation, Upward& message) {
-  Gate::Operations blockers;
-  const bool in_sequence = operation->line.empty();
-  if (operation->drains || (operation->collective == Collective::kBarrier && in_sequence)) {
-    for (const auto& [token, earlier] : live_) {
-      if (operation->drains ? !RowOf(earlier->collective).pairwise() : earlier->line.empty()) {
-        blockers.push_back(earlier.get());
-      }
-    }
-  }
-  gate_.Add(operation.get(), blockers);
-  for (CollectiveOperation* blocker : blockers) Hurry(*blocker, message);
-  const uint64_t token = operation->submission.token;
-  live_[token] = std::move(operation);
 }
 
 void Courier::Hurry(CollectiveOperation& operation, Upward& message) {
@@ -275,12 +273,13 @@ size_t Courier::Transmit(CollectiveOperation& operation, Upward& message) {
   const int64_t most =
       kInlineBytesOfAllRanks / std::max(2, pairwise ? 2 : routes_->topology().ranks());
   const bool worthwhile = submission.waited || pairwise || layout.inputs.size() <= kTinyBytes;
-  submission.attached = !layout.gpu && worthwhile && SizeOf(layout) <= most;
+  const int64_t size = layout.inputs.size();
+  submission.attached = !layout.gpu && worthwhile && SizeOf(layout) <= most &&
+                        attached_bytes_ + size <= kMostAttachedBytes;
   const auto read = [&]() -> absl::Status {
-    for (const StandIn& stand_in : layout.stand_ins) GW_TRY(stand_in.Fill(copier_));
-    GW_TRY(copier_.Finish());
     if (!submission.attached) return absl::OkStatus();
-    const int64_t size = layout.inputs.size();
+    GW_TRY(layout.Fill(copier_));
+    attached_bytes_ += operation.attached_bytes = size;
     submission.inputs.resize(size);
     return copier_.Copy(Extent({BytesOf(submission.inputs.data()).data(), size}), 0, layout.inputs,
                         0, size);
@@ -295,6 +294,7 @@ Task Courier::Listen(Link& link) {
     Downward message;
     GW_CO_TRY(co_await ReceiveDecoded(link, &message));
     fuses_ = message.fuses;
+    enabled_ = message.enabled;
     for (const std::string& warning : message.warnings) Log(Severity::kWarning, warning);
     for (Order& order : message.orders) GW_CO_TRY(Obey(std::move(order)));
     for (Outcome& outcome : message.outcomes) GW_CO_TRY(Conclude(outcome));
@@ -335,6 +335,13 @@ absl::Status Courier::Obey(Order order) {
       order.tickets.size() != ports_.size()) {
     return absl::DataLossError("the lead sent a malformed order");
   }
+  for (size_t i = 0; i < transfer->operations.size(); ++i) {
+    const RouteItem& item = found.route->items[i];
+    Layout& layout = transfer->operations[i]->layout;
+    if (item.slice > 0 || layout.stand_ins.empty()) continue;
+    if (item.pattern.as_stored) layout.UseAsStored();
+    GW_TRY(layout.Fill(copier_));
+  }
   const CollectiveRoute::RankPlan& plan = found.route->ranks[rank_];
   GW_ASSIGN(transfer->scratch_memory, AllocateHost(plan.scratch_bytes));
   transfer->scratch = Extent({transfer->scratch_memory.data(), plan.scratch_bytes});
@@ -344,15 +351,13 @@ absl::Status Courier::Obey(Order order) {
 
   transfer->unfinished_tasks = 1;  // Until every port has been asked.
   for (const auto& port : ports_) port->Enlist(transfer);
-  if (--transfer->unfinished_tasks > 0) return absl::OkStatus();
-  const std::lock_guard lock(mutex_);
-  inbox_.finished.push_back(transfer);
-  Notify(kWake);
+  if (--transfer->unfinished_tasks == 0) Report(transfer);
   return absl::OkStatus();
 }
 
 void Courier::Finish(CollectiveOperation& operation, absl::Status outcome) {
-  if (outcome.ok()) std::ranges::for_each(operation.layout.stand_ins, &StandIn::Deliver);
+  if (outcome.ok()) outcome = operation.layout.Deliver(copier_);
+  attached_bytes_ -= operation.attached_bytes;
   gate_.Finished(&operation);
   operation.layout = {};
   --unfinished_;

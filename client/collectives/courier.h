@@ -16,6 +16,7 @@ namespace gradweld {
 
 struct FusionCall final : Completion {
   std::string request;
+  bool flushes = false;
   v1::FusionReply reply;
 };
 
@@ -53,6 +54,7 @@ class Courier {
   enum Haste : uint8_t { kLinger, kWake, kCallerHelps };
 
   Handle Enqueue(OperationPtr operation, Haste haste);
+  void Report(std::shared_ptr<Transfer> finished);
   void Notify(Haste haste);
 
   Task Converse(std::unique_ptr<Link> link);
@@ -61,7 +63,6 @@ class Courier {
   Task Listen(Link& link);
 
   bool HasWork();
-  void Accept(OperationPtr operation, Upward& message);
   static void Hurry(CollectiveOperation& operation, Upward& message);
   // Returns about how many bytes it adds to the message.
   size_t Transmit(CollectiveOperation& operation, Upward& message);
@@ -87,6 +88,8 @@ class Courier {
   absl::flat_hash_map<uint64_t, OperationPtr> live_;
   std::deque<std::shared_ptr<FusionCall>> calls_;  // Those that the lead has yet to answer.
   size_t unsent_calls_ = 0;
+  bool enabled_ = true;
+  int64_t attached_bytes_ = 0;
   Gate gate_;
   Copier copier_;
 

@@ -40,15 +40,21 @@ absl::Status Copier::Copy(const Extent& to, int64_t to_offset, const Extent& fro
       std::memcpy(sink.data, source.data, sink.size);
       continue;
     }
-    if (!gpus_.contains(id.index)) {
-      GW_ASSIGN(auto gpu, Device::Open(id));
-      GW_TRY(gpu->StepAside());
-      gpus_[id.index] = std::move(gpu);
-    }
-    unfinished_ = true;
-    GW_TRY(gpus_[id.index]->Copy(sink.data, source.data, sink.size));
+    GW_ASSIGN(Device* const gpu, Use(id));
+    GW_TRY(gpu->Copy(sink.data, source.data, sink.size));
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<Device*> Copier::Use(DeviceId id) {
+  const bool on_gpu = id.kind != DeviceId::kCpu;
+  if (on_gpu ? !gpus_.contains(id.index) : host_ == nullptr) {
+    GW_ASSIGN(auto device, Device::Open(id));
+    GW_TRY(device->StepAside());
+    (on_gpu ? gpus_[id.index] : host_).swap(device);
+  }
+  unfinished_ = unfinished_ || on_gpu;
+  return (on_gpu ? gpus_[id.index] : host_).get();
 }
 
 absl::Status Copier::Finish() {

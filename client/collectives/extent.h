@@ -49,6 +49,8 @@ class Copier {
 
   absl::Status Copy(const Extent& to, int64_t to_offset, const Extent& from, int64_t from_offset,
                     int64_t size);
+  // For other work, which Finish waits for too.
+  absl::StatusOr<Device*> Use(DeviceId id);
   // Waits for the copies so far.
   absl::Status Finish();
 
@@ -58,6 +60,7 @@ class Copier {
  private:
   const int64_t staging_bytes_;
   std::map<int, std::unique_ptr<Device>> gpus_;
+  std::unique_ptr<Device> host_;
   bool unfinished_ = false;
   Buffer staging_;
   bool pinned_ = false;

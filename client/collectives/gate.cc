@@ -6,7 +6,7 @@
 namespace gradweld {
 
 Gate::Index::Key Gate::Index::KeyOf(const Claim& claim, const CollectiveOperation* owner) {
-  return {std::bit_width(claim.end - claim.begin), claim.begin, owner, claim.end};
+  return {2 * std::bit_width(claim.end - claim.begin) + (claim.gapped ? 1 : 0), claim.begin, owner, claim.end};
 }
 
 void Gate::Index::Insert(const Claim& claim, CollectiveOperation* owner) {
@@ -19,10 +19,12 @@ void Gate::Index::Erase(const Claim& claim, const CollectiveOperation* owner) {
 
 void Gate::Index::Search(const Claim& claim, Operations& owners) {
   for (auto entry = claims_.begin(); entry != claims_.end();) {
-    const int bits = std::get<0>(entry->first);
-    const uintptr_t earliest = claim.begin - std::min(claim.begin, uintptr_t{1} << bits);
-    entry = claims_.lower_bound({bits, earliest, nullptr, 0});
-    while (entry != claims_.end() && entry->first < Key{bits, claim.end, nullptr, 0}) {
+    const int kind = std::get<0>(entry->first);
+    const bool interleaves = claim.gapped && kind % 2 == 1;
+    const uintptr_t reach = interleaves ? 0 : std::min(claim.begin, uintptr_t{1} << (kind / 2));
+    const Key end{kind, interleaves ? claim.begin + 1 : claim.end, nullptr, 0};
+    entry = claims_.lower_bound({kind, claim.begin - reach, nullptr, 0});
+    while (entry != claims_.end() && entry->first < end) {
       const auto& [other, owner] = entry->second;
       const bool meets = claim.Meets(other);
       if (meets) owners.push_back(owner);
@@ -30,17 +32,34 @@ void Gate::Index::Search(const Claim& claim, Operations& owners) {
                                        : claim.begin <= other.begin && other.end <= claim.end;
       entry = meets && covers && claim.writes ? claims_.erase(entry) : std::next(entry);
     }
-    entry = claims_.lower_bound({bits + 1, 0, nullptr, 0});
+    entry = claims_.lower_bound({kind + 1, 0, nullptr, 0});
   }
 }
 
-void Gate::Add(CollectiveOperation* operation, Operations& blockers) {
+Gate::Operations Gate::Predecessors(const CollectiveOperation& operation) const {
+  const auto is_fence = [](const CollectiveOperation& each) {
+    return each.collective == Collective::kBarrier && each.line.empty();
+  };
+  Operations earlier;
+  if (!operation.drains && !is_fence(operation)) return earlier;
+  for (auto entry = unfinished_.rbegin(); entry != unfinished_.rend(); ++entry) {
+    CollectiveOperation* const other = entry->second;
+    if (operation.drains ? RowOf(other->collective).pairwise() : !other->line.empty()) continue;
+    earlier.push_back(other);
+    if (operation.drains ? other->drains : is_fence(*other)) break;
+  }
+  return earlier;
+}
+
+Gate::Operations Gate::Add(CollectiveOperation* operation) {
+  Operations blockers = Predecessors(*operation);
+  unfinished_[operation->submission.token] = operation;
   const auto index = [&](CollectiveOperation* owner) {
     for (const Claim& claim : owner->layout.claims) {
       (claim.writes ? writes_ : reads_).Insert(claim, owner);
     }
   };
-  if (unfinished_++ == 0) {
+  if (unfinished_.size() == 1) {
     alone_ = operation;
   } else {
     if (alone_ != nullptr) index(std::exchange(alone_, nullptr));
@@ -64,10 +83,11 @@ void Gate::Add(CollectiveOperation* operation, Operations& blockers) {
   } else {
     open_.push_back(operation);
   }
+  return blockers;
 }
 
 void Gate::Finished(CollectiveOperation* operation) {
-  --unfinished_;
+  unfinished_.erase(operation->submission.token);
   if (std::exchange(alone_, nullptr) == operation) return;
   for (const Claim& claim : operation->layout.claims) {
     (claim.writes ? writes_ : reads_).Erase(claim, operation);

@@ -18,8 +18,9 @@ class Gate {
  public:
   using Operations = std::vector<CollectiveOperation*>;
 
-  // `blockers` are operations that it must wait for in any case. Adds those that it finds.
-  void Add(CollectiveOperation* operation, Operations& blockers);
+  // Returns the operations that it must wait for. An unnamed barrier also waits for the earlier
+  // unnamed collectives, and one that drains for all.
+  Operations Add(CollectiveOperation* operation);
   void Finished(CollectiveOperation* operation);
 
   bool awaits_gpu() const { return !marked_.empty(); }
@@ -29,8 +30,8 @@ class Gate {
   CollectiveOperation* Next();
 
  private:
-  // Claims by their length's highest bit and their start, so that a search looks only at
-  // neighbours.
+  // Claims by their length's highest bit, whether they have gaps, and their start, so that a search
+  // looks only at neighbours.
   class Index {
    public:
     void Insert(const Claim& claim, CollectiveOperation* owner);
@@ -46,13 +47,14 @@ class Gate {
     absl::btree_map<Key, std::pair<Claim, CollectiveOperation*>> claims_;
   };
 
+  Operations Predecessors(const CollectiveOperation& operation) const;
   void Unblock(CollectiveOperation* operation);
 
   Index reads_;
   Index writes_;
   // An operation's claims are indexed only when a second one comes while it is unfinished.
   CollectiveOperation* alone_ = nullptr;
-  int64_t unfinished_ = 0;
+  absl::btree_map<uint64_t, CollectiveOperation*> unfinished_;  // By token.
   std::deque<CollectiveOperation*> marked_;
   absl::flat_hash_map<std::string, std::deque<CollectiveOperation*>> held_;  // By line.
   std::deque<CollectiveOperation*> open_;

@@ -9,11 +9,6 @@
 namespace gradweld {
 namespace {
 
-template <class... Text>
-absl::Status Invalid(const Text&... text) {
-  return absl::InvalidArgumentError(absl::StrCat(text...));
-}
-
 Claim ClaimOf(const Tensor& tensor, bool writes) {
   const auto address = reinterpret_cast<uintptr_t>(tensor.data);
   if (tensor.strides.empty()) return {address, address + tensor.spec.bytes(), writes};
@@ -25,6 +20,18 @@ Claim ClaimOf(const Tensor& tensor, bool writes) {
   }
   claim.gapped = std::cmp_greater(claim.end - claim.begin, tensor.spec.bytes());
   return claim;
+}
+
+// Whether its elements fill a run of memory from its address, in some order.
+bool IsDense(const Tensor& tensor) {
+  if (tensor.strides.empty()) return true;
+  if (!tensor.spec.Valid() || tensor.strides.size() != tensor.spec.shape.size()) return false;
+  std::vector dimensions = StridedCopy::DimensionsOf(tensor.spec.shape, tensor.strides, 1);
+  std::ranges::sort(dimensions, {}, &StridedCopy::Dimension::stride);
+  int64_t expected = 1;
+  return std::ranges::all_of(dimensions, [&](const StridedCopy::Dimension& each) {
+    return each.count == 1 || each.stride == std::exchange(expected, expected * each.count);
+  });
 }
 
 // Whether one that writes meets one that reads, or with `among_writes` another that writes.
@@ -61,8 +68,6 @@ class Describer {
     const bool takes = row_.Takes(request_.IsRoot(rank_));
     Signature& signature = layout_.signature = {request_.collective};
     if (row_.reduces()) signature.reduction = request_.reduction, signature.scale = request_.scale;
-    if (row_.rooted()) signature.root = request_.root;
-    if (row_.pairwise()) signature.tag = request_.tag;
     if (row_.sources != Side::kNobody)
       GW_TRY(row_.in_place() ? InPlace(gives, takes) : Apart(gives, takes));
     return std::move(layout_);
@@ -71,6 +76,7 @@ class Describer {
  private:
   absl::Status InPlace(bool gives, bool takes) {
     auto& tensors = request_.collective == Collective::kRecv ? request_.outputs : request_.inputs;
+    NoteMemoryOrder(tensors);
     GW_TRY(Admit(tensors, gives, takes));
     if (row_.reduces() && tensors.size() > 1 && AnyMeet(layout_.claims, /*among_writes=*/true)) {
       return Invalid("two of its tensors share memory");
@@ -79,6 +85,18 @@ class Describer {
     if (gives) layout_.inputs = Concatenate(tensors);
     if (takes) layout_.outputs = gives ? layout_.inputs : Concatenate(tensors);
     return absl::OkStatus();
+  }
+
+  // Ranks whose tensors are permuted alike, such as channels-last ones, need no stand-ins.
+  void NoteMemoryOrder(const std::vector<Tensor>& tensors) {
+    const auto contiguous = [](const Tensor& tensor) { return tensor.strides.empty(); };
+    if (std::ranges::all_of(tensors, contiguous) || !std::ranges::all_of(tensors, IsDense)) return;
+    std::vector<int64_t>& order = layout_.signature.memory_order;
+    for (const Tensor& tensor : tensors) {
+      order.push_back(std::ssize(tensor.strides));
+      order.insert(order.end(), tensor.strides.begin(), tensor.strides.end());
+    }
+    layout_.as_stored = Concatenate(tensors);
   }
 
   absl::Status Apart(bool gives, bool takes) {
@@ -103,9 +121,8 @@ class Describer {
           std::exchange(layout_.gpu, tensor.device).value_or(tensor.device) != tensor.device) {
         return Invalid("its tensors are on more than one GPU");
       }
-      if (!tensor.strides.empty() &&
-          (on_gpu || tensor.strides.size() != tensor.spec.shape.size())) {
-        return Invalid("strides are for tensors in host memory, with one for each dimension");
+      if (!tensor.strides.empty() && tensor.strides.size() != tensor.spec.shape.size()) {
+ return Invalid("a tensor needs a stride for each dimension, or none");
       }
       layout_.claims.push_back(ClaimOf(tensor, written));
       if (!tensor.strides.empty()) GW_TRY(Replace(tensor, read, written));
@@ -212,6 +229,11 @@ class Describer {
       return false;
     }
     const bool gathers = row_.sources == Side::kEach;
+    std::vector<Claim> parts;
+    for (const Tensor& part : gathers ? request_.outputs : request_.inputs) {
+      if (part.spec.bytes() > 0) parts.push_back(ClaimOf(part, true));
+    }
+    if (AnyMeet(std::move(parts), /*among_writes=*/true)) return false;
     const Extent& own = gathers ? layout_.inputs : layout_.outputs;
     const Extent& all = gathers ? layout_.outputs : layout_.inputs;
     for (int64_t at = 0; at < own.size();) {
@@ -231,6 +253,21 @@ class Describer {
 };
 
 }  // namespace
+
+absl::Status Layout::Fill(Copier& copier) const {
+  for (const StandIn& stand_in : stand_ins) GW_TRY(stand_in.Fill(copier));
+  return copier.Finish();
+}
+
+absl::Status Layout::Deliver(Copier& copier) const {
+  for (const StandIn& stand_in : stand_ins) GW_TRY(stand_in.Deliver(copier));
+  return copier.Finish();
+}
+
+void Layout::UseAsStored() {
+  stand_ins.clear();
+  inputs = outputs = as_stored;
+}
 
 absl::StatusOr<Layout> Layout::Of(CollectiveRequest& request, int rank, int ranks) {
   if (std::max(request.inputs.size(), request.outputs.size()) > kMaxTensors) {

@@ -25,7 +25,14 @@ struct Layout {
   // Fails if the request's tensors do not fit its collective or each other.
   static absl::StatusOr<Layout> Of(CollectiveRequest& request, int rank, int ranks);
 
+  // Reads the tensors that have stand-ins, and writes them.
+  absl::Status Fill(Copier& copier) const;
+  absl::Status Deliver(Copier& copier) const;
+  // Does without stand-ins, since every rank has the signature's `memory_order`.
+  void UseAsStored();
+
   Signature signature;
+  Extent as_stored;
   Extent inputs;
   Extent outputs;
   std::vector<StandIn> stand_ins;

@@ -14,7 +14,7 @@ struct Tensor {
   TensorSpec spec;
   std::byte* data = nullptr;
   DeviceId device;
-  // In elements. Empty if it is contiguous, which one on a GPU must be.
+  // In elements. Empty if it is contiguous.
   std::vector<int64_t> strides;
 };
 

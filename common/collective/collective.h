@@ -115,9 +115,11 @@ struct Signature {
   // Its part for each rank, and from each. Empty where all parts are alike.
   std::vector<TensorSpec> sends;
   std::vector<TensorSpec> receives;
+  // The strides of tensors that have no gaps but are not all contiguous. Otherwise empty.
+  std::vector<int64_t> memory_order;
 
   void Fields(auto& archive) {
-    archive(collective, reduction, scale, root, tag, tensors, sends, receives);
+    archive(collective, reduction, scale, root, tag, tensors, sends, receives, memory_order);
   }
 };
 
@@ -139,13 +141,14 @@ struct Pattern {
   // Where parts differ, their bytes: one for each rank, or for all_to_all one for each source and
   // sink. There is then one run, which gives only the type.
   std::vector<int64_t> splits;
+  bool as_stored = false;  // The ranks have one memory order, and move their bytes as they lie.
 
   bool Valid(int ranks) const;
   int64_t PartBytes(int source, int sink, int ranks) const;
   // The most that any rank has as its inputs or as its outputs.
   int64_t Bytes(int ranks) const;
 
-  void Fields(auto& archive) { archive(collective, reduction, scale, root, peer, runs, splits); }
+  void Fields(auto& archive) { archive(collective, reduction, scale, root, peer, runs, splits, as_stored); }
 };
 
 }  // namespace gradweld

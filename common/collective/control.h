@@ -35,12 +35,15 @@ struct Submission {
   Signature signature;
   std::string defect;  // What the rank found wrong with it, if anything.
   bool waited = false;
+  // For one that the rank held back: fusion was enabled when it was submitted, or flushed since.
+  bool accepted = false;
+  bool flushed = false;
   // If every rank attaches its inputs, the lead runs the operation itself, in one round trip.
   bool attached = false;
   std::string inputs;
 
   void Fields(auto& archive) {
-    archive(token, name, priority, timeout_seconds, signature, defect, waited, attached, inputs);
+    archive(token, name, priority, timeout_seconds, signature, defect, waited, accepted, flushed, attached, inputs);
   }
 };
 
@@ -79,9 +82,10 @@ struct Downward {
   std::vector<Order> orders;
   std::vector<std::string> warnings;
   std::vector<std::string> replies;  // A gradweld.v1.FusionReply for each request.
+  bool enabled = true;
   bool fuses = true;  // If so, a rank may keep submissions back for a moment to send them together.
 
-  void Fields(auto& archive) { archive(outcomes, orders, warnings, replies, fuses); }
+  void Fields(auto& archive) { archive(outcomes, orders, warnings, replies, enabled, fuses); }
 };
 
 struct Header {

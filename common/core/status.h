@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 
 #define GW_INTERNAL_PASTE2(a, b) a##b
 #define GW_INTERNAL_PASTE(a, b) GW_INTERNAL_PASTE2(a, b)
@@ -28,6 +29,11 @@
 namespace gradweld {
 
 inline std::string MessageOf(const absl::Status& status) { return std::string(status.message()); }
+
+template <class... Text>
+absl::Status Invalid(const Text&... text) {
+  return absl::InvalidArgumentError(absl::StrCat(text...));
+}
 
 // The same error, with `context` and a colon before its message.
 inline absl::Status Annotate(const std::string& context, const absl::Status& status) {

@@ -4,6 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "common/core/text.h"
+#include "common/device/strided_launch.h"
 
 namespace gradweld {
 namespace {
@@ -22,6 +23,10 @@ Buffer Own(void* data, int64_t size, int index, Free free) {
             const ScopedCudaDevice scope(index);
             free(allocation);
           }};
+}
+
+Buffer OwnStream(cudaStream_t stream, int index) {
+  return Own(stream, 0, index, [](void* own) { cudaStreamDestroy(static_cast<cudaStream_t>(own)); });
 }
 
 }  // namespace
@@ -79,6 +84,20 @@ absl::StatusOr<Buffer> CudaDevice::Allocate(int64_t size) {
   return buffer;
 }
 
+absl::StatusOr<Buffer> CudaDevice::AllocateBriefly(int64_t size) {
+  const ScopedCudaDevice scope(index_);
+  const char* const doing = "allocating a tensor's copy";
+  cudaStream_t created = nullptr;
+  GW_TRY(CudaStatus(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), doing));
+  const Buffer stream = OwnStream(created, index_);
+  void* data = nullptr;
+  GW_TRY(CudaStatus(cudaMallocAsync(&data, size, created), doing));
+  Buffer buffer =
+      Own(data, size, index_, [stream](void* own) { cudaFreeAsync(own, stream.as<CUstream_st>()); });
+  GW_TRY(CudaStatus(cudaStreamSynchronize(created), doing));
+  return buffer;
+}
+
 absl::StatusOr<Buffer> CudaDevice::AllocateStaging(int64_t size) {
   const ScopedCudaDevice scope(index_);
   void* data = nullptr;
@@ -103,8 +122,7 @@ absl::Status CudaDevice::Adopt(uint64_t cuda_stream) {
 absl::Status CudaDevice::StepAside() {
   const ScopedCudaDevice scope(index_);
   GW_TRY(CudaStatus(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "making a stream"));
-  own_stream_ = Own(stream_, 0, index_,
-                    [](void* stream) { cudaStreamDestroy(static_cast<cudaStream_t>(stream)); });
+  own_stream_ = OwnStream(stream_, index_);
   return absl::OkStatus();
 }
 
@@ -134,6 +152,11 @@ absl::StatusOr<Marker> CudaDevice::Mark(uint64_t cuda_stream) const {
 absl::Status CudaDevice::Copy(void* to, const void* from, int64_t size) {
   const ScopedCudaDevice scope(index_);
   return CudaStatus(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream_), "copying");
+}
+
+absl::Status CudaDevice::CopyStrided(const StridedCopy& copy) {
+  const ScopedCudaDevice scope(index_);
+  return CudaStatus(LaunchStridedCopy(copy, stream_), "copying");
 }
 
 absl::Status CudaDevice::Synchronize() {

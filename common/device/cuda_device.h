@@ -29,11 +29,13 @@ class CudaDevice final : public Device {
   DeviceId id() const override { return {DeviceId::kCuda, index_}; }
   absl::StatusOr<MemoryInfo> Memory() override;
   absl::StatusOr<Buffer> Allocate(int64_t size) override;
+  absl::StatusOr<Buffer> AllocateBriefly(int64_t size) override;
   absl::StatusOr<Buffer> AllocateStaging(int64_t size) override;
   absl::Status Adopt(uint64_t cuda_stream) override;
   absl::Status StepAside() override;
   absl::StatusOr<Marker> Mark(uint64_t cuda_stream) const override;
   absl::Status Copy(void* to, const void* from, int64_t size) override;
+  absl::Status CopyStrided(const StridedCopy& copy) override;
   absl::Status Synchronize() override;
 
   cudaStream_t stream() const { return stream_; }

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 
 #include "absl/strings/ascii.h"
@@ -18,6 +19,8 @@
 namespace gradweld {
 namespace {
 
+constexpr int64_t kHugePage = 2 << 20;
+
 class CpuDevice final : public Device {
  public:
   DeviceId id() const override { return {}; }
@@ -30,6 +33,17 @@ class CpuDevice final : public Device {
 
   absl::StatusOr<Marker> Mark(uint64_t /*cuda_stream*/) const override {
     return [] { return true; };
+  }
+
+  absl::StatusOr<Buffer> AllocateBriefly(int64_t size) override {
+    void* const small = size < kHugePage ? std::malloc(size) : nullptr;
+    if (small == nullptr) return AllocateHost(size);
+    return Buffer(small, size, std::free);
+  }
+
+  absl::Status CopyStrided(const StridedCopy& copy) override {
+    copy.RunOnHost();
+    return absl::OkStatus();
   }
 
   absl::Status Copy(void* to, const void* from, int64_t size) override {

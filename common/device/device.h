@@ -7,6 +7,7 @@
 
 #include "common/core/buffer.h"
 #include "common/core/status.h"
+#include "common/device/strided_copy.h"
 
 namespace gradweld {
 
@@ -43,6 +44,8 @@ class Device {
 
   // Zeroed memory on the device, ready for use from any queue.
   virtual absl::StatusOr<Buffer> Allocate(int64_t size) = 0;
+  // Likewise for one operation: it is not zeroed, and freeing it waits for nothing.
+  virtual absl::StatusOr<Buffer> AllocateBriefly(int64_t size) = 0;
   // Host memory that the device copies to and from at full speed.
   virtual absl::StatusOr<Buffer> AllocateStaging(int64_t size) = 0;
 
@@ -54,6 +57,7 @@ class Device {
   virtual absl::StatusOr<Marker> Mark(uint64_t cuda_stream) const = 0;
   // Queues a copy. Either side may be host or device memory.
   virtual absl::Status Copy(void* to, const void* from, int64_t size) = 0;
+  virtual absl::Status CopyStrided(const StridedCopy& copy) = 0;
   virtual absl::Status Synchronize() = 0;
 
   absl::Status CopyNow(void* to, const void* from, int64_t size) {

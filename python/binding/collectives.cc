@@ -11,11 +11,8 @@
 namespace gradweld::python {
 namespace {
 
-// Plain vectors, since lists would make work for Python's garbage collector.
-struct Objects {
-  std::vector<nb::object> used;
-  std::vector<std::pair<nb::object, nb::object>> copies;  // A tensor, and what is written for it.
-};
+// Not a list, which would make work for Python's garbage collector.
+using Objects = std::vector<nb::object>;
 
 // A collective that has been submitted. It keeps the tensors alive, and leaves them with the
 // session if Python drops it too soon.
@@ -31,7 +28,7 @@ class Work {
   ~Work() {
     if (!session_.is_valid() || handle_.done()) return;
     if (urge_if_dropped_) Urge();
-    session().Adopt(handle_, std::move(objects_.used));
+    session().Adopt(handle_, std::move(objects_));
   }
 
   bool Poll() const {
@@ -54,9 +51,6 @@ class Work {
         CheckOutcome(*alive, handle_);
       Check(handle_.Wait());
     }
-    for (const auto& [tensor, written] : std::exchange(objects_.copies, {})) {
-      tensor.attr("data").attr("copy_")(written);
-    }
     return true;
   }
 
@@ -64,6 +58,7 @@ class Work {
     handle_.OnDone([eventfd] { eventfd_write(eventfd, 1); });
   }
 
+  bool finished() const { return handle_.done(); }
   int source() const { return handle_.source(); }
 
  private:
@@ -96,10 +91,8 @@ class TensorReader {
         .device = view.device()};
     const bool on_gpu = tensor.device.kind == DeviceId::kCuda;
     const bool contiguous = view.IsContiguous();
-    if ((on_gpu && !contiguous) || view.IsConjugate(object)) {
-      const nb::object packed = object.attr("detach")().attr("resolve_conj")().attr("contiguous")();
-      if (written) objects_.copies.emplace_back(object, packed);
-      return Read(packed, written);
+    if (view.IsLazy(object)) {
+      request_.defect = "a tensor has its conjugate or negative bit set. Call resolve_conj() or resolve_neg() first.";
     }
     if (!contiguous) tensor.strides.assign(view.strides().begin(), view.strides().end());
     if (written && view.read_only()) request_.defect = "an array that it must write is read-only";
@@ -113,7 +106,7 @@ class TensorReader {
       request_.cuda_stream = nb::cast<uint64_t>(
           nb::module_::import_("torch._C").attr("_cuda_getCurrentRawStream")(tensor.device.index));
     }
-    objects_.used.push_back(std::move(object));
+    objects_.push_back(std::move(object));
     return tensor;
   }
 
@@ -181,6 +174,7 @@ void DefineCollectives(nb::module_& module) {
 
   nb::class_<Work>(module, "Work")
       .def("done", &Work::Poll)
+      .def("finished", &Work::finished)
       .def("urge", &Work::Urge)
       .def("wait", &Work::Wait, arg("timeout").none())
       .def("signal", &Work::Signal)
@@ -194,6 +188,7 @@ void DefineCollectives(nb::module_& module) {
   module.def("drain", [](nb::pointer_and_handle<SharedSession> session) {
     return Work(session.p->client()->Drain(), nb::borrow(session.h), {}, false);
   });
+  module.attr("ANY_RANK") = kAnyRank;
   module.def("fusion", CallFusion);
 }
 

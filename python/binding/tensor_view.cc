@@ -103,9 +103,12 @@ DeviceId TensorView::device() const {
   return gpu;
 }
 
-bool TensorView::IsConjugate(nb::handle tensor) const {
-  return tensor_.dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex) &&
-         !array_.is_valid() && nb::cast<bool>(tensor.attr("is_conj")());
+bool TensorView::IsLazy(nb::handle tensor) const {
+  static const nb::handle is_conj = PyUnicode_InternFromString("is_conj");
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  if (array_.is_valid()) return false;
+  const bool complex = tensor_.dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex);
+  return nb::cast<bool>(tensor.attr(is_neg)()) || (complex && nb::cast<bool>(tensor.attr(is_conj)()));
 }
 
 bool TensorView::IsOn(DeviceId device) const {

@@ -35,8 +35,8 @@ class TensorView {
   std::optional<DType> dtype() const;
 
   bool IsOn(DeviceId device) const;
-  // Whether `tensor`, of which this is the view, stands for the conjugate of its memory.
-  bool IsConjugate(nanobind::handle tensor) const;
+  // Whether `tensor`, of which this is the view, stands for the conjugate or the negative of its memory.
+  bool IsLazy(nanobind::handle tensor) const;
   bool IsContiguous() const;
   bool Matches(const TensorSpec& spec) const;
 

@@ -48,17 +48,14 @@ class Work(dist.Work):
         if self._work is None:
             return True
         self._work.urge()
-        if not self._work.done():
-            return False
-        self.exception()  # Puts results where they belong.
-        return True
+        return self._work.done()
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> Error | None:
         try:
-            if self._work is not None and self._work.done():
+            if self._work is not None and self._work.finished():
                 self._work.wait(None)
         except Error as error:
             return error
@@ -95,3 +92,20 @@ class Work(dist.Work):
                 work.urge()
                 when_done(work, lambda: done.set_result(None))
         return self._future
+
+
+class Works(dist.Work):
+    """Those of one coalescing block."""
+
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return sum(work.is_completed() for work in self._works) == len(self._works)
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        return torch.futures.collect_all([work.get_future() for work in self._works])

@@ -22,8 +22,6 @@ Array: TypeAlias = "Tensor | NDArray[Any]"
 Arrays: TypeAlias = "Array | Sequence[Array]"
 Op = Literal["sum", "avg", "min", "max", "product", "band", "bor", "bxor"]
 
-_ANY_RANK = -1
-
 
 class Handle:
     """The result of a collective. Leave its tensors alone until it is done."""
@@ -190,7 +188,7 @@ class Client:
         priority: int = 0,
     ) -> Handle:
         """Fills the tensors from rank `source`, or from the first rank to send."""
-        root = _ANY_RANK if source is None else source
+        root = _native.ANY_RANK if source is None else source
         return self._apart(Collective.recv, None, tensors, name, priority, root=root, tag=tag)
 
     def status(self) -> Any:

@@ -19,7 +19,8 @@ from gradweld import _native
 from gradweld._native import Collective, Manner, Reduction
 from gradweld._profiling import record
 from gradweld._rendezvous import PROBE_TAG, Rendezvous
-from gradweld._work import Work
+from gradweld._sparse import add_up
+from gradweld._work import Work, Works
 from gradweld.client import Client
 from gradweld.errors import Error, InvalidArgumentError, UnavailableError
 
@@ -93,6 +94,8 @@ class ProcessGroup(dist.ProcessGroup):
             options=SimpleNamespace(backend="gradweld", _timeout=options.timeout),
         )
         self._succeeded = Work(None, [])
+        self._coalesced: list[Work] | None = None
+        self._probes: dict[int, Work] = {}
 
     def _run(
         self,
@@ -105,29 +108,32 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         manner = _ASYNC if opts.asyncOp else _WAITED
         work = _native.submit(self._session, kind, inputs, outputs, manner, *arguments, **named)
-        if profiler._is_profiler_enabled:
-            recorded = self._recorded(kind.name, inputs or outputs, work, outputs or inputs)
-            if manner is _WAITED:
-                recorded.wait()
-            return recorded
-        if manner is _ASYNC:
-            return Work(work, outputs or inputs)
-        work.wait(None)
-        return self._succeeded
+        if manner is _WAITED and not profiler._is_profiler_enabled:
+            work.wait(None)
+            return self._succeeded
+        wrapped = self._wrap(work, kind.name if profiler._is_profiler_enabled else "", inputs, outputs)
+        if manner is _WAITED:
+            wrapped.wait()
+        return wrapped
 
     def _pairwise(
-        self, kind: Collective, tensors: list[Tensor], peer: int, tag: int, title: str = ""
+        self, kind: Collective, inputs: list[Tensor], outputs: list[Tensor], peer: int, tag: int
     ) -> Work:
-        sides = (tensors, []) if kind is Collective.send else ([], tensors)
-        work = _native.submit(self._session, kind, *sides, _ASYNC, Reduction.sum, 1.0, peer, tag)
+        work = _native.submit(self._session, kind, inputs, outputs, _ASYNC, root=peer, tag=tag)
+        title = ""
         if profiler._is_profiler_enabled:
-            return self._recorded(title or kind.name, tensors, work, tensors)
-        return Work(work, tensors)
+            title = "recvAnySource" if peer == _native.ANY_RANK else kind.name
+        return self._wrap(work, title, inputs, outputs)
 
-    def _recorded(
-        self, title: str, shown: list[Tensor], work: _native.Work, result: list[Tensor]
+    def _wrap(
+        self, work: _native.Work, title: str, inputs: list[Tensor], outputs: list[Tensor]
     ) -> Work:
-        return Work(work, result, record(f"{dist.get_backend(self)}:{title}", shown, work))
+        """With a title, the profiler shows it."""
+        shown = record(f"{dist.get_backend(self)}:{title}", inputs or outputs, work) if title else None
+        wrapped = Work(work, outputs or inputs, shown)
+        if self._coalesced is not None:
+            self._coalesced.append(wrapped)
+        return wrapped
 
     @_with_options
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
@@ -226,52 +232,42 @@ class ProcessGroup(dist.ProcessGroup):
     @_with_options
     def barrier(self, opts: Any) -> Work:
         seconds = opts.timeout.total_seconds()
-        return self._run(Collective.barrier, [], [], opts, timeout=seconds if seconds > 0 else None)
+        if seconds <= 0 or opts.asyncOp:
+            return self._run(Collective.barrier, [], [], opts, timeout=max(seconds, 0) or None)
+        # Behind earlier collectives, its own clock does not run.
+        work = _native.submit(self._session, Collective.barrier, [], [], _WAITED, timeout=seconds)
+        Work(work, []).wait(opts.timeout + timedelta(seconds=1))
+        return self._succeeded
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """The error names every missing rank, whatever `wait_all_ranks` says."""
         seconds = None if timeout is None else timeout.total_seconds()
-        _native.submit(self._session, Collective.barrier, [], [], _WAITED, timeout=seconds).wait(
-            None
-        )
+        arguments = (self._session, Collective.barrier)
+        _native.submit(*arguments, [], [], _WAITED, name="monitored", timeout=seconds).wait(None)
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
-        return self._pairwise(Collective.send, tensors, peer, tag)
+        return self._pairwise(Collective.send, tensors, [], peer, tag)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
-        return self._pairwise(Collective.recv, tensors, peer, tag)
+        return self._pairwise(Collective.recv, [], tensors, peer, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
-        return self._pairwise(Collective.recv, tensors, -1, tag, "recvAnySource")
+        return self.recv(tensors, _native.ANY_RANK, tag)
 
     def _allreduce_sparse(self, tensors: list[Tensor], opts: Any) -> Work:
-        """Gathers every rank's entries, and lets torch add them up. It blocks."""
         if len(tensors) != 1 or _reduction(opts.reduceOp) != (Reduction.sum, 1):
             raise InvalidArgumentError("a sparse all_reduce takes one tensor, and only sums")
-        own = tensors[0].detach().coalesce()
-        layout = [own._nnz(), own.sparse_dim(), hash(own.shape)]
-        layouts = self.client.all_gather(torch.tensor(layout, device="cpu")).result().tolist()
-        if any(each[1:] != layout[1:] for each in layouts):
-            raise InvalidArgumentError(
-                f"all_reduce: rank {self.rank()} sent a sparse tensor of shape {list(own.shape)}, "
-                "and another rank one of another shape. Every rank must pass the same shape."
-            )
-        mine = own.indices().t(), own.values()
-        lists = [[part.new_empty(each[0], *part.shape[1:]) for each in layouts] for part in mine]
-        handles = [self.client.all_gather(*pair) for pair in zip(mine, lists, strict=True)]
-        indices, values = (torch.cat(handle.result()) for handle in handles)
-        total = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=False)
-        with torch.no_grad():
-            tensors[0].copy_(total.coalesce())
+        add_up(tensors[0], self.client, self)
         return Work(None, tensors)
 
     def has_lost(self, rank: int) -> bool:
         """Whether `rank` has exited. Nothing is ever sent with this tag."""
-        work = self.recv([], rank, PROBE_TAG)
-        time.sleep(0.05)
-        return isinstance(work.exception(), UnavailableError)
+        if rank not in self._probes:
+            self._probes[rank] = self.recv([], rank, PROBE_TAG)
+            time.sleep(0.05)
+        return isinstance(self._probes[rank].exception(), UnavailableError)
 
     def shutdown(self) -> None:
         """Finishes the collectives under way, unless an exception is, and leaves the job."""
@@ -314,9 +310,11 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _start_coalescing(self, device: torch.device) -> None:
         """Fusion groups the calls that follow in any case."""
+        self._coalesced = []
 
-    def _end_coalescing(self, device: torch.device) -> Work:
-        return Work(_native.drain(self._session), [])
+    def _end_coalescing(self, device: torch.device) -> Works:
+        works, self._coalesced = self._coalesced or [], None
+        return Works(works)
 
     def _set_sequence_number_for_group(self) -> None:
         """The job numbers its operations itself."""

@@ -161,11 +161,22 @@ def awkward_tensors(rank, device):
         columns = torch.ones(100, 2, device=device)
         handles = [client.all_reduce(columns[:, i], name=str(i)) for i in (rank, 1 - rank)]
         mixed = [noise(1, [3], dtype, device) for dtype in (torch.int8, torch.float64, torch.half)]
-        conjugate = torch.tensor([1j], device=device).conj()
-        expected = [t * 2 for t in (*mixed, conjugate)]
-        handles.append(client.all_reduce([*mixed, conjugate, mixed[0]]))
+        expected = [t * 2 for t in mixed]
+        handles.append(client.all_reduce([*mixed, mixed[0]]))
         [handle.result() for handle in handles]
-        assert all(map(torch.equal, [*mixed, conjugate], expected)) and (columns == 2).all()
+        assert all(map(torch.equal, mixed, expected)) and (columns == 2).all()
+
+        for lazy in (torch.tensor([1j]).conj(), torch.tensor([1j]).conj().imag):
+            with pytest.raises(gradweld.InvalidArgumentError, match="resolve_conj"):
+                client.all_gather(lazy).result()
+
+        first, second = (noise(r, [300, 300], device=device) for r in range(2))
+        unlike = second.t().contiguous().t() if rank else first.clone()
+        client.all_reduce(unlike)
+        assert torch.equal(client.all_reduce(unlike).result(), 2 * (first + second))
+        twice = noise(rank, [2_000_000], device=device)
+        total = noise(0, [2_000_000], device=device) + noise(1, [2_000_000], device=device)
+        assert torch.equal(client.reduce_scatter([twice, twice], out=twice).result(), total)
 
         for count in (4, 200_000):
             every = torch.stack([noise(r, [2, count], device=device) for r in range(2)])
@@ -266,6 +277,33 @@ def test_ranks_that_disagree_all_see_both_sides_and_go_on(count):
     ]
     for message, part in zip(first, expected, strict=True):
         assert part in message
+
+
+def unlike_parts(rank):
+    with gradweld.connect() as client:
+        with pytest.raises(gradweld.InvalidArgumentError, match=r"float32\[2\] but .* float64"):
+            client.reduce_scatter([torch.ones(2), torch.ones(2).double()]).result()
+        frozen = np.broadcast_to(np.ones(1), [1])
+        with pytest.raises(gradweld.InvalidArgumentError, match=r"on rank 1: .* read-only"):
+            (client.recv(frozen, 0) if rank else client.send(frozen, 1)).result(timeout=10)
+
+
+def test_a_fault_in_one_part_or_at_one_end_is_an_error_on_both_ranks():
+    run_ranks(2, unlike_parts)
+
+
+def far_ahead(rank):
+    with gradweld.connect() as client:
+        values = torch.arange(60_000.0).view(-1, 1) * (1 - rank)
+        sends = [client.send(value, 1) for value in values] if rank == 0 else []
+        client.barrier(name="all are sent").result()
+        recvs = [client.recv(value, None if i % 2 else 0) for i, value in enumerate(values) if rank]
+        [handle.result() for handle in sends + recvs]
+        return torch.equal(values.flatten(), torch.arange(60_000.0))
+
+
+def test_sends_far_ahead_of_their_receiver_arrive_in_order():
+    assert run_ranks(2, far_ahead) == [True, True]
 
 
 def one_is_late(rank, log):

@@ -73,7 +73,7 @@ def build_different_models(rank):
 
 def test_ranks_whose_models_differ():
     errors = run_ranks(3, build_different_models, raises=True)
-    pattern = r"models differ.*float32\[1000\] on rank 0 but float32\[1001\] on rank 2"
+    pattern = r"models differ.*float32\[1000\] but rank 2 sent float32\[1001\]"
     assert_all(errors, gradweld.InvalidArgumentError, pattern)
 
 

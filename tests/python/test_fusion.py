@@ -165,6 +165,14 @@ def test_disabling_refuses_new_work_and_finishes_what_was_accepted():
     run_ranks(2, disabling)
 
 
+def test_what_is_held_behind_another_operation_counts_as_accepted_and_is_flushed(client):
+    values = of_bytes(1000)
+    handles = [client.all_reduce(values) for _ in range(3)]
+    client.fusion.flush()
+    client.fusion.disable()
+    [handle.result() for handle in handles]
+
+
 def test_each_job_has_its_own_and_the_coordinator_shows_it(cluster):
     cluster.add_workers(1)
     with gradweld.connect(cluster.address) as one, gradweld.connect(cluster.address):

@@ -148,6 +148,7 @@ def test_subgroups_meshes_and_a_gloo_group_beside_them():
 
 def works(rank, device):
     group, value = dist.group.WORLD, torch.ones(1000, device=device)
+    aside = dist.new_group()
     group.allreduce(value).wait()
     group.allreduce([value], dist.ReduceOp.MAX).wait()
     dist.all_reduce(value, dist._make_nccl_premul_sum(0.25))
@@ -160,6 +161,19 @@ def works(rank, device):
     with pytest.raises(RuntimeError, match=r"rank 0 sent float32\[1000\] but rank 1"):
         failed.get_future().wait()
     assert not failed.is_success()
+
+    with dist._coalescing_manager(device=value.device, async_ops=True) as block:
+        dist.broadcast(value[rank:], 0, async_op=True)
+    with pytest.raises(gradweld.InvalidArgumentError):
+        block.wait()
+
+    if rank == 1:
+        dist.barrier(group=aside)
+    first, second = (dist.all_reduce(t, async_op=True).get_future() for t in torch.ones(2, 1))
+    both = first.then(lambda _: second.wait())
+    if rank == 0:
+        dist.barrier(group=aside)
+    assert both.wait()[0].item() == 2
 
     sparse = torch.eye(3, device=device)[rank].to_sparse()
     dist.all_reduce(sparse)

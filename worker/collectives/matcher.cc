@@ -1,6 +1,6 @@
 #include "worker/collectives/matcher.h"
 
-#include <algorithm>
+#include <numeric>
 
 namespace gradweld {
 
@@ -21,33 +21,44 @@ Matcher::Match Matcher::Add(int rank, const Submission& submission,
   return {operation, true};
 }
 
-Matcher::Mailbox Matcher::MailboxOf(int rank, const Submission& submission) {
+Matcher::Place Matcher::PlaceOf(int rank, const Submission& submission, uint64_t id) {
   const Signature& signature = submission.signature;
-  return {signature.collective == Collective::kSend ? signature.root : rank, signature.tag,
-          submission.name};
+  const bool sends = signature.collective == Collective::kSend;
+  return {sends ? signature.root : rank, signature.tag, submission.name, signature.collective,
+          sends ? rank : signature.root, id};
 }
 
 Matcher::Match Matcher::AddPairwise(int rank, const Submission& submission,
                                     absl::FunctionRef<Pending*()> create) {
-  const Signature& ours = submission.signature;
-  std::deque<Pending*>& waiting = mailboxes_[MailboxOf(rank, submission)];
-  const auto met = std::ranges::find_if(waiting, [&](const Pending* other) {
-    const Signature& theirs = other->first().signature;
-    if (theirs.collective == ours.collective) return false;
-    const bool sending = ours.collective == Collective::kSend;
-    const int wanted = sending ? theirs.root : ours.root;
-    return wanted == kAnyRank || wanted == (sending ? rank : other->parties[0].rank);
-  });
-  if (met == waiting.end()) return {waiting.emplace_back(create()), false};
-  Pending* const operation = *met;
-  Withdraw(*operation);
-  return {operation, true};
+  Place from = PlaceOf(rank, submission, 0);
+  auto& [receiver, tag, name, collective, sender, id] = from;
+  const bool sends = collective == Collective::kSend;
+  collective = sends ? Collective::kRecv : Collective::kSend;
+  std::vector<int> senders = {sender, kAnyRank};
+  if (sender == kAnyRank) {
+    senders.resize(ranks_);
+    std::iota(senders.begin(), senders.end(), 0);
+  }
+  Pending* oldest = nullptr;
+  for (const int each : senders) {
+    sender = each;
+    const auto first = unmet_.lower_bound(from);
+    if (first == unmet_.end()) continue;
+    id = first->second->id;
+    if (first->first == from && (oldest == nullptr || id < oldest->id)) oldest = first->second;
+    id = 0;
+  }
+  if (oldest != nullptr) {
+    Withdraw(*oldest);
+    return {oldest, true};
+  }
+  Pending* const operation = create();
+  unmet_[PlaceOf(rank, submission, operation->id)] = operation;
+  return {operation, false};
 }
 
 void Matcher::Withdraw(const Pending& operation) {
-  const auto mailbox = mailboxes_.find(MailboxOf(operation.parties[0].rank, operation.first()));
-  mailbox->second.erase(std::ranges::find(mailbox->second, &operation));
-  if (mailbox->second.empty()) mailboxes_.erase(mailbox);
+  unmet_.erase(PlaceOf(operation.parties[0].rank, operation.first(), operation.id));
 }
 
 std::vector<int> Matcher::Missing(const Pending& operation) const {

@@ -40,14 +40,15 @@ class Matcher {
     uint64_t completed = 0;
     std::vector<uint64_t> submitted;  // For each rank.
   };
-  using Mailbox = std::tuple<int, int32_t, std::string>;  // Receiver, tag and name.
+  // Sends or recvs that wait: by receiver, tag, name, collective, sender and id.
+  using Place = std::tuple<int, int32_t, std::string, Collective, int, uint64_t>;
 
-  static Mailbox MailboxOf(int rank, const Submission& submission);
+  static Place PlaceOf(int rank, const Submission& submission, uint64_t id);
   Match AddPairwise(int rank, const Submission& submission, absl::FunctionRef<Pending*()> create);
 
   const int ranks_;
   absl::flat_hash_map<std::string, Line> lines_;
-  absl::flat_hash_map<Mailbox, std::deque<Pending*>> mailboxes_;
+  absl::btree_map<Place, Pending*> unmet_;
 };
 
 }  // namespace gradweld

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/container/btree_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/time/time.h"
 #include "common/collective/control.h"
@@ -37,7 +39,7 @@ struct Pending {
   absl::Status refusal;                   // What ranks that have yet to come will be told.
   bool flushed = false;
 
-  // Since when a rank has been waiting for it.
+  // Of the ranks that wait for it, the one that will give up first.
   struct Vigil {
     int rank = 0;
     absl::Time since;
@@ -56,5 +58,7 @@ struct Pending {
   std::optional<SealedGroup> group;
   bool released = false;  // Fusion has let it go.
 };
+
+using PendingById = absl::btree_map<uint64_t, std::unique_ptr<Pending>>;
 
 }  // namespace gradweld

@@ -38,7 +38,7 @@ class Scheduler {
 
   // That of the next transfer, if one is queued.
   std::optional<int32_t> NextPriority() const;
-  // Whether the rank has an order to finish, or the rest of an operation that has begun.
+  // Whether the rank has an order to finish, or a part in an operation that is queued.
   bool Involves(int rank) const;
 
  private:

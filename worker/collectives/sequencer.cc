@@ -4,6 +4,7 @@
 
 #include "common/core/text.h"
 #include "worker/collectives/inline_run.h"
+#include "worker/collectives/listing.h"
 #include "worker/collectives/signatures.h"
 
 namespace gradweld {
@@ -11,7 +12,6 @@ namespace {
 
 constexpr absl::Duration kFirstWarning = absl::Seconds(30);
 constexpr absl::Duration kPatrolInterval = absl::Milliseconds(100);
-constexpr int kMostListed = 10'000;
 
 bool IsPairwise(const Submission& submission) {
   return RowOf(submission.signature.collective).pairwise();
@@ -22,20 +22,13 @@ absl::Status HasExited(int rank) {
       "rank ", rank, " has exited or was killed, and the others cannot go on without it"));
 }
 
-// Before the ranks agree, this is only the first one's word.
-int64_t BytesOf(const Pending& operation) {
-  if (operation.ready) return operation.bytes;
-  int64_t bytes = 0;
-  for (const TensorSpec& tensor : operation.first().signature.tensors) bytes += tensor.bytes();
-  return bytes;
-}
-
 }  // namespace
 
 Sequencer::Sequencer(RouteCache& routes, const std::string& strategy)
     : routes_(routes),
       inline_routes_(InlineTopology(routes.topology())),
       ranks_(routes.topology().ranks()),
+      mail_(size()),
       matcher_(size()),
       fusion_(strategy),
       scheduler_(routes.topology()),
@@ -63,8 +56,8 @@ absl::Status Sequencer::Received(int rank, Upward message, absl::Time now) {
     v1::FusionReply reply;
     *reply.mutable_error() = ToProto(refusal);
     *reply.mutable_status() = Status();
-    List(request, now, reply);
-    MailTo(rank, reply.ByteSizeLong()).replies.push_back(reply.SerializeAsString());
+    ListPending(operations_, matcher_, request, now, reply);
+    mail_.To(rank, reply.ByteSizeLong()).replies.push_back(reply.SerializeAsString());
   }
   return absl::OkStatus();
 }
@@ -76,10 +69,12 @@ absl::Status Sequencer::Submit(int rank, Submission submission, absl::Time now) 
       ranks_[rank].by_token.contains(submission.token)) {
     return absl::DataLossError(absl::StrCat("rank ", rank, " made a malformed submission"));
   }
-  absl::Status defect = submission.defect.empty() ? CheckSignature(signature, rank, size())
-                                                  : absl::InvalidArgumentError(submission.defect);
+  const absl::Status bad_root = CheckRoot(signature, rank, size());
+  absl::Status defect = submission.defect.empty() ? bad_root : Invalid(submission.defect);
+  if (defect.ok()) defect = CheckSignature(signature, size());
   if (!defect.ok() && size() > 1) defect = Annotate(absl::StrCat("on rank ", rank), defect);
-  const absl::Status loss = defect.ok() || !IsPairwise(submission) ? LossOf(signature) : defect;
+  // Why it can never meet the other ranks' submissions, if so.
+  const absl::Status loss = bad_root.ok() || !IsPairwise(submission) ? LossOf(signature) : defect;
   const auto create = [&] {
     auto& operation = operations_[++last_id_] = std::make_unique<Pending>();
     operation->id = last_id_;
@@ -88,21 +83,20 @@ absl::Status Sequencer::Submit(int rank, Submission submission, absl::Time now) 
   };
   const auto [operation, complete] =
       loss.ok() ? matcher_.Add(rank, submission, create) : Matcher::Match{create(), true};
-  if (operation->parties.empty() && !fusion_.enabled() &&
+  if (operation->parties.empty() && !fusion_.enabled() && !submission.accepted &&
       signature.collective != Collective::kBarrier) {
     defect.Update(absl::FailedPreconditionError(
         "fusion is disabled for this job, so it takes no new operations. Enable it first."));
   }
   const uint64_t token = submission.token;
   const bool waited = submission.waited;
-  operation->parties.push_back({rank, std::move(submission)});
+  operation->flushed = operation->flushed || submission.flushed;
+  Party& party = operation->parties.emplace_back(Party{rank, std::move(submission)});
   ranks_[rank].by_token[token] = operation;
 
   if (!operation->refusal.ok()) {
-    MailTo(rank, 0).outcomes.push_back(
-        {token, operation->refusal.raw_code(), MessageOf(operation->refusal)});
+    TellRefusal(*operation, party);
   } else if (!loss.ok() || !defect.ok()) {
-    if (!complete) return RefuseUnmatched(*operation, defect), absl::OkStatus();
     Refuse(*operation, loss.ok() ? defect : loss);
   } else {
     if (waited) Wait(rank, *operation, now);
@@ -142,9 +136,9 @@ void Sequencer::Ready(Pending& operation, absl::Time now) {
 }
 
 void Sequencer::Wait(int rank, Pending& operation, absl::Time now) {
-  if (operation.vigil) return;
   const Party& party = *std::ranges::find(operation.parties, rank, &Party::rank);
   const absl::Duration timeout = absl::Seconds(party.submission.timeout_seconds);
+  if (operation.vigil && operation.vigil->since + operation.vigil->timeout <= now + timeout) return;
   operation.vigil = {rank, now, timeout, std::min(kFirstWarning, timeout / 2)};
   if (operation.ready) hurried_.push_back(&operation);
   next_patrol_ = std::min(next_patrol_, now + kPatrolInterval);
@@ -152,15 +146,17 @@ void Sequencer::Wait(int rank, Pending& operation, absl::Time now) {
 
 void Sequencer::Refuse(Pending& operation, const absl::Status& error) {
   operation.refusal = Annotate(operation.title(), error);
-  for (const Party& party : operation.parties) {
-    MailTo(party.rank, error.message().size())
-        .outcomes.push_back(
-            {party.submission.token, operation.refusal.raw_code(), MessageOf(operation.refusal)});
-  }
+  for (Party& party : operation.parties) TellRefusal(operation, party);
 }
 
-void Sequencer::RefuseUnmatched(Pending& operation, const absl::Status& error) {
-  Refuse(operation, error);
+void Sequencer::TellRefusal(const Pending& operation, Party& party) {
+  std::string().swap(party.submission.inputs);
+  mail_.Conclude(party.rank, {party.submission.token, operation.refusal.raw_code(),
+                              MessageOf(operation.refusal)});
+}
+
+void Sequencer::GiveUp(Pending& operation, const absl::Status& error) {
+  if (operation.refusal.ok()) Refuse(operation, error);
   if (!IsPairwise(operation.first())) return;
   matcher_.Withdraw(operation);
   Retire(operation);
@@ -179,7 +175,7 @@ absl::Status Sequencer::Departed(int rank, absl::Time now) {
         absl::StrCat("rank ", rank, " exited, was killed or was cut off in mid-operation"));
   }
   ranks_[rank].departed = true;
-  ranks_[rank].mail.clear();
+  mail_.Close(rank);
   if (departures_++ == 0) first_departed_ = rank;
 
   std::vector<Pending*> unmatched;
@@ -200,7 +196,7 @@ absl::Status Sequencer::Departed(int rank, absl::Time now) {
         operation->parties[0].rank == rank ? HasExited(rank) : LossOf(operation->first().signature);
     if (loss.ok()) continue;
     const bool pairwise = IsPairwise(operation->first());
-    if (operation->refusal.ok()) RefuseUnmatched(*operation, loss);
+    GiveUp(*operation, loss);
     if (!pairwise) Retire(*operation);
   }
   return Dispatch(now);
@@ -232,13 +228,13 @@ void Sequencer::Patrol(absl::Time now) {
         absl::StrCat("waited ", absl::FormatDuration(absl::Trunc(waited, kPatrolInterval)), " for ",
                      missing.empty() ? "any rank" : FormatRanks(missing));
     if (waited >= vigil.timeout) {
-      RefuseUnmatched(
+      GiveUp(
           *operation,
           absl::DeadlineExceededError(absl::StrCat(
               "rank ", vigil.rank, " ", wait,
               ". Raise the timeout of the group, or GRADWELD_TIMEOUT, to allow longer.")));
     } else {
-      MailTo(vigil.rank, 0)
+      mail_.To(vigil.rank)
           .warnings.push_back(
               absl::StrCat(operation->title(), ": rank ", vigil.rank, " has ", wait));
       vigil.next_warning = 2 * waited;
@@ -279,8 +275,7 @@ absl::Status Sequencer::Run(const Scheduler::Batch& batch) {
   if (batch.order == 0) {
     GW_ASSIGN(std::vector<std::string> outputs, RunInline(*found.route, first));
     for (size_t p = 0; p < outputs.size(); ++p) {
-      MailTo(first.parties[p].rank, outputs[p].size())
-          .outcomes.push_back(
+      mail_.Conclude(first.parties[p].rank,
               {first.parties[p].submission.token, 0, std::move(outputs[p]), first.pattern.root});
     }
     return absl::OkStatus();
@@ -290,7 +285,7 @@ absl::Status Sequencer::Run(const Scheduler::Batch& batch) {
     for (const Pending* operation : batch.operations) {
       order.tokens.push_back(operation->parties[p].submission.token);
     }
-    MailTo(first.parties[p].rank, key.size()).orders.push_back(std::move(order));
+    mail_.To(first.parties[p].rank, key.size()).orders.push_back(std::move(order));
   }
   for (size_t lane = 0; lane < tickets_.size(); ++lane) {
     if (found.route->lanes[lane].announcer >= 0) ++tickets_[lane];
@@ -303,9 +298,10 @@ absl::Status Sequencer::Change(const v1::FusionRequest& request) {
   if (!request.flush().empty()) {
     GW_ASSIGN(collective, ParseCollective(request.flush()));
   }
-  const bool fused = fusion_.fuses();
+  const auto what_ranks_know = [&] { return std::pair(fusion_.enabled(), fusion_.fuses()); };
+  const auto before = what_ranks_know();
   GW_TRY(fusion_.Configure(request.policy()));
-  for (int rank = 0; fusion_.fuses() != fused && rank < size(); ++rank) MailTo(rank, 0);
+  for (int rank = 0; what_ranks_know() != before && rank < size(); ++rank) mail_.To(rank);
   if (!request.has_flush()) return absl::OkStatus();
   fusion_.Flush(collective);
   for (const auto& [id, operation] : operations_) {
@@ -316,59 +312,15 @@ absl::Status Sequencer::Change(const v1::FusionRequest& request) {
   return absl::OkStatus();
 }
 
-void Sequencer::List(const v1::FusionRequest& request, absl::Time now,
-                     v1::FusionReply& reply) const {
-  if (!request.list() && !request.has_find()) return;
-  std::map<uint64_t, v1::ReadyGroup> groups;
-  for (const auto& [id, operation] : operations_) {
-    const Submission& first = operation->first();
-    if (reply.operations_size() == kMostListed) break;
-    if (!operation->refusal.ok() || (request.has_find() && first.name != request.find())) continue;
-    v1::PendingOperation& listed = *reply.add_operations();
-    listed.set_id(id);
-    listed.set_name(first.name);
-    listed.set_collective(NameOf(first.signature.collective));
-    listed.set_priority(operation->ready ? operation->priority : first.priority);
-    listed.set_bytes(BytesOf(*operation));
-    listed.set_age(absl::ToDoubleSeconds(now - operation->submitted));
-    listed.set_ready(operation->ready);
-    for (const int rank : matcher_.Missing(*operation)) listed.add_missing_ranks(rank);
-    if (operation->offset) listed.set_offset(*operation->offset);
-    if (!operation->group) continue;
-    listed.set_group(operation->group->id);
-    v1::ReadyGroup& group = groups[operation->group->id];
-    group.set_id(operation->group->id);
-    group.set_reason(NameOf(operation->group->reason));
-    group.set_bytes(operation->group->bytes);
-    group.add_operations(id);
-  }
-  for (auto& [id, group] : groups) *reply.add_ready_groups() = std::move(group);
-}
-
 v1::FusionStatus Sequencer::Status() const {
   v1::FusionStatus status = fusion_.Status();
-  for (const auto& [id, operation] : operations_) {
-    if (!operation->refusal.ok()) continue;
-    status.set_pending_operations(status.pending_operations() + 1);
-    status.set_pending_bytes(status.pending_bytes() + BytesOf(*operation));
-  }
+  CountPending(operations_, status);
   return status;
 }
 
-Downward& Sequencer::MailTo(int rank, size_t bytes) {
-  Rank& to = ranks_[rank];
-  if (to.departed) to.mail.clear();
-  if (to.mail.empty() || to.last_mail_bytes >= kBatchBytes) {
-    to.mail.emplace_back();
-    to.last_mail_bytes = 0;
-  }
-  to.last_mail_bytes += bytes + kCacheLine;
-  return to.mail.back();
-}
-
 Downward Sequencer::TakeMail(int rank) {
-  Downward message = std::move(ranks_[rank].mail.front());
-  ranks_[rank].mail.pop_front();
+  Downward message = mail_.Take(rank);
+  message.enabled = fusion_.enabled();
   message.fuses = fusion_.fuses();
   return message;
 }

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/btree_map.h"
 #include "common/collective/route_cache.h"
 #include "worker/collectives/fusion.h"
+#include "worker/collectives/mailroom.h"
 #include "worker/collectives/matcher.h"
 #include "worker/collectives/scheduler.h"
 
@@ -25,7 +25,7 @@ class Sequencer {
   absl::Status Tick(absl::Time now);
   absl::Time NextDeadline() const { return std::min(fusion_.NextDeadline(), next_patrol_); }
 
-  bool HasMail(int rank) const { return !ranks_[rank].mail.empty(); }
+  bool HasMail(int rank) const { return mail_.Has(rank); }
   Downward TakeMail(int rank);
 
   v1::FusionStatus Status() const;
@@ -33,17 +33,17 @@ class Sequencer {
  private:
   struct Rank {
     absl::flat_hash_map<uint64_t, Pending*> by_token;
-    std::deque<Downward> mail;
-    size_t last_mail_bytes = 0;
     bool departed = false;
   };
 
   absl::Status Submit(int rank, Submission submission, absl::Time now);
   void Ready(Pending& operation, absl::Time now);
   void Wait(int rank, Pending& operation, absl::Time now);
-  // Gives the parties so far an error. A collective stays until the other ranks have had it too.
+  // Gives the parties so far an error. It stays until the other ranks have had it too.
   void Refuse(Pending& operation, const absl::Status& error);
-  void RefuseUnmatched(Pending& operation, const absl::Status& error);
+  void TellRefusal(const Pending& operation, Party& party);
+  // Likewise, but a send or a recv is forgotten at once.
+  void GiveUp(Pending& operation, const absl::Status& error);
   void Retire(Pending& operation);
   absl::Status LossOf(const Signature& signature) const;
   void Patrol(absl::Time now);
@@ -52,10 +52,7 @@ class Sequencer {
   absl::Status Run(const Scheduler::Batch& batch);
 
   absl::Status Change(const v1::FusionRequest& request);
-  void List(const v1::FusionRequest& request, absl::Time now, v1::FusionReply& reply) const;
 
-  // The message in which about `bytes` more go to the rank.
-  Downward& MailTo(int rank, size_t bytes);
   int size() const { return static_cast<int>(ranks_.size()); }
 
   RouteCache& routes_;
@@ -64,11 +61,12 @@ class Sequencer {
   int departures_ = 0;
   int first_departed_ = 0;
 
-  absl::btree_map<uint64_t, std::unique_ptr<Pending>> operations_;
+  PendingById operations_;
   uint64_t last_id_ = 0;
   std::vector<Pending*> hurried_;
   absl::Time next_patrol_ = absl::InfiniteFuture();
 
+  Mailroom mail_;
   Matcher matcher_;
   Fusion fusion_;
   Scheduler scheduler_;

@@ -10,11 +10,6 @@ namespace {
 
 constexpr const char* kSameTensors = "Every rank must pass the same shape and dtype";
 
-template <class... Text>
-absl::Status Invalid(const Text&... text) {
-  return absl::InvalidArgumentError(absl::StrCat(text...));
-}
-
 absl::Status Differ(const Party& a, const std::string& of_a, const Party& b,
                     const std::string& of_b, const char* rule) {
   return Invalid("rank ", a.rank, " ", of_a, " but rank ", b.rank, " ", of_b, ". ", rule, ".");
@@ -86,7 +81,8 @@ absl::Status MatchParts(std::span<const Party> parties, Pattern& pattern) {
   const int ranks = static_cast<int>(parties.size());
   const CollectiveRow& row = RowOf(pattern.collective);
   for (const Party& party : parties) {
-    if (SignatureOf(party).tensors.size() != 1) return CompareTensors(parties[0], party);
+    const std::vector<TensorSpec>& own = SignatureOf(party).tensors;
+    if (own.size() != 1 || (row.reduces() && own[0].dtype != SignatureOf(parties[0]).tensors[0].dtype)) return CompareTensors(parties[0], party);
   }
   pattern.splits.resize(row.sources == row.sinks ? ranks * ranks : ranks);
   for (const Party& source : parties) {
@@ -112,7 +108,7 @@ absl::Status MatchParts(std::span<const Party> parties, Pattern& pattern) {
 
 }  // namespace
 
-absl::Status CheckSignature(const Signature& signature, int rank, int ranks) {
+absl::Status CheckRoot(const Signature& signature, int rank, int ranks) {
   const CollectiveRow& row = RowOf(signature.collective);
   const bool any = signature.collective == Collective::kRecv && signature.root == kAnyRank;
   if (!any && (signature.root < 0 || signature.root >= ranks)) {
@@ -121,6 +117,11 @@ absl::Status CheckSignature(const Signature& signature, int rank, int ranks) {
   if (row.pairwise() && (signature.root == rank || ranks == 1)) {
     return Invalid("a rank cannot send to itself");
   }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSignature(const Signature& signature, int ranks) {
+  const CollectiveRow& row = RowOf(signature.collective);
   if (!IsKnown(signature.reduction) || !std::isfinite(signature.scale)) {
     return Invalid("the reduction is unknown, or its factor is not finite");
   }
@@ -172,6 +173,10 @@ absl::StatusOr<Pattern> Agree(std::span<const Party> parties, int ranks) {
       for (Pattern::Run& run : pattern.runs) run.bytes /= ranks;
     }
   }
+  pattern.as_stored = !first.memory_order.empty() && std::ranges::all_of(parties, [&](auto& party) {
+    return SignatureOf(party).memory_order == first.memory_order && !party.submission.attached &&
+           SignatureOf(party).tensors == first.tensors;
+  });
   if (!pattern.Valid(ranks)) return Invalid("it is over the limit of 16 TiB");
   return pattern;
 }

@@ -6,8 +6,9 @@
 
 namespace gradweld {
 
-// Checks one rank's signature alone, so that nothing later need doubt its fields.
-absl::Status CheckSignature(const Signature& signature, int rank, int ranks);
+// These two check one rank's signature alone, so that nothing later need doubt its fields.
+absl::Status CheckRoot(const Signature& signature, int rank, int ranks);
+absl::Status CheckSignature(const Signature& signature, int ranks);
 
 // Checks that the parties, which are in rank order or else a sender and a receiver, mean the same
 // operation. The error shows both sides of the first difference.
