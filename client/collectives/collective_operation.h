@@ -31,6 +31,7 @@ struct CollectiveOperation final : Completion {
   int blockers = 0;
   std::vector<CollectiveOperation*> dependents;
   bool sent = false;
+  std::optional<Stream::Clock::time_point> held_since;  // While a caller waits for it.
   int64_t attached_bytes = 0;
   int64_t finished_slices = 0;
 };

@@ -230,7 +230,10 @@ Task Courier::Talk(Link& link) {
       bytes += Transmit(*operation, message);
     }
     // A request follows what was submitted before it, so it must not catch out what is held back.
-    for (const OperationPtr& held : inbox.submitted) held->submission.accepted = enabled_;
+    for (const OperationPtr& held : inbox.submitted) {
+      held->submission.accepted = enabled_;
+      if (!held->sent && held->submission.waited) Hurry(*held, message);
+    }
     if (std::ranges::any_of(inbox.calls, &FusionCall::flushes)) {
       for (const auto& [token, operation] : live_) operation->submission.flushed = true;
     }
@@ -254,6 +257,7 @@ Task Courier::Talk(Link& link) {
 }
 
 void Courier::Hurry(CollectiveOperation& operation, Upward& message) {
+  if (!operation.sent && !operation.held_since) operation.held_since = Clock::now();
   if (!std::exchange(operation.submission.waited, true) && operation.sent) {
     message.waited.push_back(operation.submission.token);
   }
@@ -268,6 +272,10 @@ size_t Courier::Transmit(CollectiveOperation& operation, Upward& message) {
   Submission& kept = operation.submission;
   Submission& submission = message.submissions.emplace_back(std::move(kept));
   operation.sent = true;
+  if (operation.held_since) {
+    submission.held_seconds =
+        std::chrono::duration<double>(Clock::now() - *operation.held_since).count();
+  }
 
   const bool pairwise = RowOf(operation.collective).pairwise();
   const int64_t most =

@@ -6,7 +6,8 @@
 namespace gradweld {
 
 Gate::Index::Key Gate::Index::KeyOf(const Claim& claim, const CollectiveOperation* owner) {
-  return {2 * std::bit_width(claim.end - claim.begin) + (claim.gapped ? 1 : 0), claim.begin, owner, claim.end};
+  return {2 * std::bit_width(claim.end - claim.begin) + (claim.gapped ? 1 : 0), claim.begin, owner,
+          claim.end};
 }
 
 void Gate::Index::Insert(const Claim& claim, CollectiveOperation* owner) {

@@ -122,7 +122,12 @@ class Describer {
         return Invalid("its tensors are on more than one GPU");
       }
       if (!tensor.strides.empty() && tensor.strides.size() != tensor.spec.shape.size()) {
- return Invalid("a tensor needs a stride for each dimension, or none");
+        return Invalid("a tensor needs a stride for each dimension, or none");
+      }
+      for (size_t i = 0; written && !read && i < tensor.strides.size(); ++i) {
+        if (tensor.strides[i] == 0 && tensor.spec.shape[i] > 1) {
+          return Invalid("a tensor that it must write is expanded, so its elements share memory");
+        }
       }
       layout_.claims.push_back(ClaimOf(tensor, written));
       if (!tensor.strides.empty()) GW_TRY(Replace(tensor, read, written));

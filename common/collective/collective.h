@@ -148,7 +148,9 @@ struct Pattern {
   // The most that any rank has as its inputs or as its outputs.
   int64_t Bytes(int ranks) const;
 
-  void Fields(auto& archive) { archive(collective, reduction, scale, root, peer, runs, splits, as_stored); }
+  void Fields(auto& archive) {
+    archive(collective, reduction, scale, root, peer, runs, splits, as_stored);
+  }
 };
 
 }  // namespace gradweld

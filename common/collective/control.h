@@ -38,12 +38,14 @@ struct Submission {
   // For one that the rank held back: fusion was enabled when it was submitted, or flushed since.
   bool accepted = false;
   bool flushed = false;
+  double held_seconds = 0;  // How long it was held back, which counts towards its timeout.
   // If every rank attaches its inputs, the lead runs the operation itself, in one round trip.
   bool attached = false;
   std::string inputs;
 
   void Fields(auto& archive) {
-    archive(token, name, priority, timeout_seconds, signature, defect, waited, accepted, flushed, attached, inputs);
+    archive(token, name, priority, timeout_seconds, signature, defect, waited, accepted, flushed,
+            held_seconds, attached, inputs);
   }
 };
 

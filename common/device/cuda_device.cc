@@ -26,7 +26,8 @@ Buffer Own(void* data, int64_t size, int index, Free free) {
 }
 
 Buffer OwnStream(cudaStream_t stream, int index) {
-  return Own(stream, 0, index, [](void* own) { cudaStreamDestroy(static_cast<cudaStream_t>(own)); });
+  return Own(stream, 0, index,
+             [](void* own) { cudaStreamDestroy(static_cast<cudaStream_t>(own)); });
 }
 
 }  // namespace
@@ -92,8 +93,8 @@ absl::StatusOr<Buffer> CudaDevice::AllocateBriefly(int64_t size) {
   const Buffer stream = OwnStream(created, index_);
   void* data = nullptr;
   GW_TRY(CudaStatus(cudaMallocAsync(&data, size, created), doing));
-  Buffer buffer =
-      Own(data, size, index_, [stream](void* own) { cudaFreeAsync(own, stream.as<CUstream_st>()); });
+  Buffer buffer = Own(data, size, index_,
+                      [stream](void* own) { cudaFreeAsync(own, stream.as<CUstream_st>()); });
   GW_TRY(CudaStatus(cudaStreamSynchronize(created), doing));
   return buffer;
 }

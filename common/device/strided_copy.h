@@ -16,7 +16,8 @@ struct StridedCopy {
 
   // At least two, with neighbours merged where they can be. `strides` are in elements.
   static std::vector<Dimension> DimensionsOf(std::span<const int64_t> shape,
-                                             std::span<const int64_t> strides, int64_t element_bytes);
+                                             std::span<const int64_t> strides,
+                                             int64_t element_bytes);
 
   void RunOnHost() const;
 

@@ -76,7 +76,15 @@ class TensorReader {
 
   void Read(const nb::list& objects, bool written, std::vector<Tensor>& tensors) {
     tensors.reserve(objects.size());
-    for (const nb::handle object : objects) tensors.push_back(Read(nb::borrow(object), written));
+    for (const nb::handle object : objects) {
+      try {
+        tensors.push_back(Read(nb::borrow(object), written));
+      } catch (const std::exception&) {
+        if (!TensorView::IsTorchs(object)) throw;
+        request_.defect =
+            "a tensor is not plain data on the CPU or a GPU: it may be sparse, meta or a DTensor";
+      }
+    }
   }
 
   Objects Take() { return std::move(objects_); }
@@ -92,7 +100,9 @@ class TensorReader {
     const bool on_gpu = tensor.device.kind == DeviceId::kCuda;
     const bool contiguous = view.IsContiguous();
     if (view.IsLazy(object)) {
-      request_.defect = "a tensor has its conjugate or negative bit set. Call resolve_conj() or resolve_neg() first.";
+      request_.defect =
+          "a tensor has its conjugate or negative bit set. Call resolve_conj() or resolve_neg() "
+          "first.";
     }
     if (!contiguous) tensor.strides.assign(view.strides().begin(), view.strides().end());
     if (written && view.read_only()) request_.defect = "an array that it must write is read-only";
@@ -135,6 +145,7 @@ Work Submit(nb::pointer_and_handle<SharedSession> session, Collective collective
                             .name = std::move(name),
                             .priority = priority,
                             .waited = manner == Manner::kWaited};
+  if (!timeout) timeout = session.p->timeout;
   if (timeout) request.timeout = absl::Seconds(*timeout);
   TensorReader reader(request);
   const CollectiveRow& row = RowOf(collective);

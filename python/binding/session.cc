@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "absl/time/clock.h"
+#include "common/telemetry/log.h"
 
 namespace gradweld::python {
 
@@ -67,6 +68,10 @@ void SharedSession::DropFinished() {
     auto orphan = std::move(orphans_.front());
     orphans_.pop_front();
     if (!orphan.first.done()) return orphans_.push_back(std::move(orphan));
+    const absl::Status outcome = orphan.first.Wait();
+    if (absl::IsInvalidArgument(outcome) || absl::IsDeadlineExceeded(outcome)) {
+      Log(Severity::kWarning, "a collective that nobody waited for failed: " + MessageOf(outcome));
+    }
   }
 }
 
@@ -119,6 +124,7 @@ void DefineSession(nb::module_& module) {
              const CoordinatorTarget target = self.client()->options().coordinator;
              return ToJson(Unwrap(WithoutGil([&] { return FetchStatus(target); })));
            })
+      .def_rw("timeout", &SharedSession::timeout)
       .def("close", &SharedSession::Close);
 
   module.def("await_closed", &Session::AwaitClosed, nb::call_guard<nb::gil_scoped_release>());

@@ -31,6 +31,8 @@ class SharedSession {
   }
   void DropFinished();
 
+  std::optional<double> timeout;  // Of collectives, in seconds, if it is no longer the job's.
+
  private:
   std::deque<std::pair<Handle, std::vector<nb::object>>> orphans_;  // Outlives the session.
   std::shared_ptr<Session> session_;

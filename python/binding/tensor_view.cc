@@ -52,6 +52,8 @@ constexpr std::array<uint8_t, kDTypes.size()> kCodes{2, 4, 2, 1, 2, 0, 0, 0,  0,
 
 }  // namespace
 
+bool TensorView::IsTorchs(nb::handle object) { return Torch::Get().Owns(object); }
+
 nb::object TensorView::Unwrapped(nb::object tensor) {
   if (tensor.type().is(Torch::Get().tensor_type)) return tensor;
   static const nb::handle name = PyUnicode_InternFromString("trigger_wait");
@@ -62,9 +64,10 @@ TensorView::TensorView(nb::handle tensor) {
   const Torch& torch = Torch::Get();
   if (!torch.Owns(tensor)) {
     if (!nb::try_cast(tensor, array_, /*convert=*/false)) {
-      throw nb::type_error(absl::StrCat("expected a tensor or an array of numbers, not this ",
-                                        nb::inst_name(tensor).c_str())
-                               .c_str());
+      throw nb::type_error(
+          absl::StrCat("expected a tensor or an array of numbers in native byte order, not this ",
+                       nb::inst_name(tensor).c_str())
+              .c_str());
     }
     tensor_ = {.data = const_cast<void*>(array_.data()),
                .device = {array_.device_type(), array_.device_id()},
@@ -108,7 +111,8 @@ bool TensorView::IsLazy(nb::handle tensor) const {
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   if (array_.is_valid()) return false;
   const bool complex = tensor_.dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex);
-  return nb::cast<bool>(tensor.attr(is_neg)()) || (complex && nb::cast<bool>(tensor.attr(is_conj)()));
+  return nb::cast<bool>(tensor.attr(is_neg)()) ||
+         (complex && nb::cast<bool>(tensor.attr(is_conj)()));
 }
 
 bool TensorView::IsOn(DeviceId device) const {

@@ -18,6 +18,7 @@ class TensorView {
   // Raises what torch raises for a tensor that has no plain storage.
   explicit TensorView(nanobind::handle tensor);
 
+  static bool IsTorchs(nanobind::handle object);
   // The tensor behind one that a functional collective has yet to deliver, or else the same object.
   static nanobind::object Unwrapped(nanobind::object tensor);
 
@@ -35,7 +36,8 @@ class TensorView {
   std::optional<DType> dtype() const;
 
   bool IsOn(DeviceId device) const;
-  // Whether `tensor`, of which this is the view, stands for the conjugate or the negative of its memory.
+  // Whether `tensor`, of which this is the view, stands for the conjugate or the negative of its
+  // memory.
   bool IsLazy(nanobind::handle tensor) const;
   bool IsContiguous() const;
   bool Matches(const TensorSpec& spec) const;

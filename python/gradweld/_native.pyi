@@ -48,6 +48,7 @@ class Work:
     def source(self) -> int: ...
 
 class Session:
+    timeout: float | None
     def __init__(
         self,
         settings: Settings,

@@ -26,7 +26,10 @@ Op = Literal["sum", "avg", "min", "max", "product", "band", "bor", "bxor"]
 class Handle:
     """The result of a collective. Leave its tensors alone until it is done."""
 
-    def __init__(self, work: _native.Work, result: Any, written: list[Any]) -> None:
+    def __init__(
+        self, client: "Client", work: _native.Work, result: Any, written: list[Any]
+    ) -> None:
+        self._client = client  # Which would otherwise leave the job when it is collected.
         self._work = work
         self._result = result
         self._written = written
@@ -163,7 +166,7 @@ class Client:
         split equally or as the splits say.
         """
         if out is None:
-            rows = [sum(output_splits)] if output_splits else []
+            rows = [sum(output_splits)] if len(output_splits) else []
             out = _like(parts, lambda shape: (*rows, *shape[len(rows) :]))
         splits = {"input_splits": input_splits, "output_splits": output_splits}
         return self._apart(Collective.all_to_all, parts, out, name, priority, **splits)
@@ -215,13 +218,15 @@ class Client:
         op: Op,
         root: int = 0,
     ) -> Handle:
+        if tensors is None:
+            raise TypeError("expected a tensor or a list of tensors, not None")
         items = _listed(tensors)
         if len(items) > 1:  # Tied weights are listed twice.
             items = list({id(item): item for item in items}.values())
         work = _native.submit(
             self.session, kind, items, [], Manner.kept, _reduction(op), 1, root, 0, name, priority
         )
-        return Handle(work, tensors, items if writes else [])
+        return Handle(self, work, tensors, items if writes else [])
 
     def _apart(
         self, kind: Collective, inputs: Any, out: Any, name: str, priority: int, **more: Any
@@ -229,7 +234,7 @@ class Client:
         outputs = _listed(out)
         arguments = (self.session, kind, _listed(inputs), outputs, Manner.kept)
         return Handle(
-            _native.submit(*arguments, name=name, priority=priority, **more), out, outputs
+            self, _native.submit(*arguments, name=name, priority=priority, **more), out, outputs
         )
 
     def _stacked(self, tensors: Arrays) -> Any:

@@ -111,7 +111,9 @@ class ProcessGroup(dist.ProcessGroup):
         if manner is _WAITED and not profiler._is_profiler_enabled:
             work.wait(None)
             return self._succeeded
-        wrapped = self._wrap(work, kind.name if profiler._is_profiler_enabled else "", inputs, outputs)
+        wrapped = self._wrap(
+            work, kind.name if profiler._is_profiler_enabled else "", inputs, outputs
+        )
         if manner is _WAITED:
             wrapped.wait()
         return wrapped
@@ -129,7 +131,9 @@ class ProcessGroup(dist.ProcessGroup):
         self, work: _native.Work, title: str, inputs: list[Tensor], outputs: list[Tensor]
     ) -> Work:
         """With a title, the profiler shows it."""
-        shown = record(f"{dist.get_backend(self)}:{title}", inputs or outputs, work) if title else None
+        shown = (
+            record(f"{dist.get_backend(self)}:{title}", inputs or outputs, work) if title else None
+        )
         wrapped = Work(work, outputs or inputs, shown)
         if self._coalesced is not None:
             self._coalesced.append(wrapped)
@@ -276,6 +280,9 @@ class ProcessGroup(dist.ProcessGroup):
                 _native.drain(self._session).wait(None)
         self.client.close()
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._session.timeout = timeout.total_seconds() or float("inf")
+
     def abort(self) -> None:
         self.client.close()
 
@@ -315,6 +322,3 @@ class ProcessGroup(dist.ProcessGroup):
     def _end_coalescing(self, device: torch.device) -> Works:
         works, self._coalesced = self._coalesced or [], None
         return Works(works)
-
-    def _set_sequence_number_for_group(self) -> None:
-        """The job numbers its operations itself."""

@@ -145,7 +145,14 @@ class Fusion:
         return _load(Statistics, status, total=total, collectives=each)
 
     def _call(self, **request: object) -> Any:
-        return json.loads(_native.fusion(self._session, json.dumps(request)))
+        text = json.dumps(request, allow_nan=False, default=_plain)
+        return json.loads(_native.fusion(self._session, text))
+
+
+def _plain(value: Any) -> object:
+    if not hasattr(value, "item"):
+        raise TypeError(f"expected a number, a bool or a name, not {value!r}")
+    return value.item()
 
 
 _Record = TypeVar("_Record")

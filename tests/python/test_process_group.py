@@ -198,6 +198,22 @@ def test_works_and_futures(device):
     run(2, works, device)
 
 
+def impatient(rank):
+    aside, value = dist.new_group(backend="gloo"), torch.ones(1)
+    if rank == 0:
+        dist.group.WORLD.set_timeout(timedelta(seconds=1))
+        works = [dist.all_reduce(value, async_op=True) for _ in range(3)]
+        with pytest.raises(gradweld.DeadlineError, match=r"monitored.*for rank 1"):
+            dist.group.WORLD.monitored_barrier(timedelta(seconds=0.1))
+        with pytest.raises(gradweld.DeadlineError, match="for rank 1"):
+            works[-1].wait()
+    dist.barrier(aside)
+
+
+def test_timeouts_can_be_changed_and_apply_behind_other_collectives():
+    run(2, impatient)
+
+
 def on_a_busy_stream(rank):
     with torch.cuda.stream(torch.cuda.Stream()):
         values = torch.zeros(3_000_000, device="cuda")

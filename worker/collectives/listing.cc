@@ -27,8 +27,8 @@ void CountPending(const PendingById& operations, v1::FusionStatus& status) {
   }
 }
 
-void ListPending(const PendingById& operations, const Matcher& matcher, const v1::FusionRequest& request, absl::Time now,
-                     v1::FusionReply& reply) {
+void ListPending(const PendingById& operations, const Matcher& matcher,
+                 const v1::FusionRequest& request, absl::Time now, v1::FusionReply& reply) {
   if (!request.list() && !request.has_find()) return;
   std::map<uint64_t, v1::ReadyGroup> groups;
   for (const auto& [id, operation] : operations) {

@@ -24,8 +24,12 @@ Matcher::Match Matcher::Add(int rank, const Submission& submission,
 Matcher::Place Matcher::PlaceOf(int rank, const Submission& submission, uint64_t id) {
   const Signature& signature = submission.signature;
   const bool sends = signature.collective == Collective::kSend;
-  return {sends ? signature.root : rank, signature.tag, submission.name, signature.collective,
-          sends ? rank : signature.root, id};
+  return {sends ? signature.root : rank,
+          signature.tag,
+          submission.name,
+          signature.collective,
+          sends ? rank : signature.root,
+          id};
 }
 
 Matcher::Match Matcher::AddPairwise(int rank, const Submission& submission,

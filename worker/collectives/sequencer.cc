@@ -138,8 +138,10 @@ void Sequencer::Ready(Pending& operation, absl::Time now) {
 void Sequencer::Wait(int rank, Pending& operation, absl::Time now) {
   const Party& party = *std::ranges::find(operation.parties, rank, &Party::rank);
   const absl::Duration timeout = absl::Seconds(party.submission.timeout_seconds);
-  if (operation.vigil && operation.vigil->since + operation.vigil->timeout <= now + timeout) return;
-  operation.vigil = {rank, now, timeout, std::min(kFirstWarning, timeout / 2)};
+  const absl::Time since = now - absl::Seconds(party.submission.held_seconds);
+  if (operation.vigil && operation.vigil->since + operation.vigil->timeout <= since + timeout)
+    return;
+  operation.vigil = {rank, since, timeout, std::min(kFirstWarning, timeout / 2)};
   if (operation.ready) hurried_.push_back(&operation);
   next_patrol_ = std::min(next_patrol_, now + kPatrolInterval);
 }
@@ -228,11 +230,10 @@ void Sequencer::Patrol(absl::Time now) {
         absl::StrCat("waited ", absl::FormatDuration(absl::Trunc(waited, kPatrolInterval)), " for ",
                      missing.empty() ? "any rank" : FormatRanks(missing));
     if (waited >= vigil.timeout) {
-      GiveUp(
-          *operation,
-          absl::DeadlineExceededError(absl::StrCat(
-              "rank ", vigil.rank, " ", wait,
-              ". Raise the timeout of the group, or GRADWELD_TIMEOUT, to allow longer.")));
+      GiveUp(*operation,
+             absl::DeadlineExceededError(absl::StrCat(
+                 "rank ", vigil.rank, " ", wait,
+                 ". Raise the timeout of the group, or GRADWELD_TIMEOUT, to allow longer.")));
     } else {
       mail_.To(vigil.rank)
           .warnings.push_back(
@@ -275,8 +276,8 @@ absl::Status Sequencer::Run(const Scheduler::Batch& batch) {
   if (batch.order == 0) {
     GW_ASSIGN(std::vector<std::string> outputs, RunInline(*found.route, first));
     for (size_t p = 0; p < outputs.size(); ++p) {
-      mail_.Conclude(first.parties[p].rank,
-              {first.parties[p].submission.token, 0, std::move(outputs[p]), first.pattern.root});
+      mail_.Conclude(first.parties[p].rank, {first.parties[p].submission.token, 0,
+                                             std::move(outputs[p]), first.pattern.root});
     }
     return absl::OkStatus();
   }

@@ -82,7 +82,9 @@ absl::Status MatchParts(std::span<const Party> parties, Pattern& pattern) {
   const CollectiveRow& row = RowOf(pattern.collective);
   for (const Party& party : parties) {
     const std::vector<TensorSpec>& own = SignatureOf(party).tensors;
-    if (own.size() != 1 || (row.reduces() && own[0].dtype != SignatureOf(parties[0]).tensors[0].dtype)) return CompareTensors(parties[0], party);
+    if (own.size() != 1 ||
+        (row.reduces() && own[0].dtype != SignatureOf(parties[0]).tensors[0].dtype))
+      return CompareTensors(parties[0], party);
   }
   pattern.splits.resize(row.sources == row.sinks ? ranks * ranks : ranks);
   for (const Party& source : parties) {
