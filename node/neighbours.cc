@@ -23,16 +23,21 @@ HostShare ShareOf(const std::vector<Whereabouts>& ranks, int rank, std::optional
   const Whereabouts& own = ranks[rank];
   int local = 0;
   int rivals = 0;
+  int earlier_rivals = 0;
   for (const Whereabouts& other : ranks) {
+    if (&other == &own) earlier_rivals = rivals;
     if (other.host != own.host) continue;
     ++local;
     rivals += std::ranges::find_first_of(other.affinity, own.affinity) != other.affinity.end();
   }
+  const int own_part = static_cast<int>(own.affinity.size()) / std::max(rivals, 1);
   double cores = static_cast<double>(own.affinity.size()) / std::max(rivals, 1);
   if (quota) cores = std::min(cores, *quota / local);
+  const auto first = own.affinity.begin() + earlier_rivals * own_part;
   return {.local_ranks = local,
           .threads = std::max(1, static_cast<int>(cores)),
-          .oversubscribed = cores < 1};
+          .oversubscribed = cores < 1,
+          .homes = {first, first + (local > 1 ? own_part : 0)}};
 }
 
 }  // namespace gradweld

@@ -22,6 +22,8 @@ struct HostShare {
   int local_ranks = 1;
   int threads = 1;
   bool oversubscribed = false;  // The ranks outnumber the cores.
+  // A processor for each thread, which ranks of the same affinity do not get. May be empty.
+  std::vector<int> homes;
 };
 
 // Divides the cores among ranks that may run on the same ones, and the quota among all on the host.

@@ -85,7 +85,7 @@ absl::Status Session::Start() {
   const int threads = on_gpu ? 1 : options_.settings.threads.value_or(share_.threads);
   // Daemons may be on these cores too.
   const bool has_cores = embedded() && !share_.oversubscribed && threads <= share_.threads;
-  streams_ = MakeStreams(threads, has_cores ? kSpin : std::chrono::microseconds());
+  streams_ = has_cores ? MakeStreams(threads, kSpin, share_.homes) : MakeStreams(threads);
 
   GW_ASSIGN(const auto invitations, Share(options_.rank == 0 ? Invite() : std::string()));
   std::vector<std::string> words = absl::StrSplit(invitations[0], ' ');

@@ -105,12 +105,15 @@ MemoryInfo HostMemory(const fs::path& root) {
   return memory;
 }
 
-void ChangeProcessor() {
+void MoveToProcessor(int processor) {
   std::array<cpu_set_t, 8> allowed{};
-  if (sched_getaffinity(0, sizeof allowed, allowed.data()) != 0) return;
-  std::array<cpu_set_t, 8> others = allowed;
-  CPU_CLR_S(sched_getcpu(), sizeof others, others.data());
-  if (sched_setaffinity(0, sizeof others, others.data()) != 0) return;
+  std::array<cpu_set_t, 8> one{};
+  if (sched_getcpu() == processor || sched_getaffinity(0, sizeof allowed, allowed.data()) != 0 ||
+      !CPU_ISSET_S(processor, sizeof allowed, allowed.data())) {
+    return;
+  }
+  CPU_SET_S(processor, sizeof one, one.data());
+  sched_setaffinity(0, sizeof one, one.data());
   sched_setaffinity(0, sizeof allowed, allowed.data());
 }
 

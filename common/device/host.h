@@ -23,9 +23,9 @@ struct CpuAllowance {
 CpuAllowance HostCpus(const std::filesystem::path& root = "/");
 MemoryInfo HostMemory(const std::filesystem::path& root = "/");
 
-// Moves the calling thread to another of the processors that it may use, and leaves it free to use
-// them all.
-void ChangeProcessor();
+// Moves the calling thread to a processor, if it may use that one, and leaves its affinity as it
+// was.
+void MoveToProcessor(int processor);
 
 std::string HostName();
 

@@ -21,31 +21,12 @@ constexpr microseconds kHelperSpin(500);
 constexpr microseconds kCrowdedHelperSpin(100);
 // A thread that polls offers its core to other threads once nothing has moved for this long.
 constexpr microseconds kYieldAfter(20);
+constexpr microseconds kOthersRan(5);
+constexpr microseconds kYieldWindow(1000);
+constexpr microseconds kTooMuchYielded(100);
 // A caller that has helped is often back at once. Until this has passed the Links are not armed,
 // which spares the peers a system call for each message and this process a needless wake-up.
 constexpr microseconds kGrace(500);
-
-// Linux often wakes a rank on the core of the rank that woke it, and takes many milliseconds to
-// part two that keep yielding to each other. So a thread that is due a core of its own moves when
-// its yields have lately given much of the time to others.
-void YieldOwnCore() {
-  constexpr microseconds kOthersRan(5);
-  constexpr microseconds kWindow(1000);
-  constexpr microseconds kTooMuch(200);
-  thread_local Stream::Clock::time_point window_start;
-  thread_local Stream::Clock::duration given;
-  const Stream::Clock::time_point before = Stream::Clock::now();
-  std::this_thread::yield();
-  const Stream::Clock::duration away = Stream::Clock::now() - before;
-  if (away < kOthersRan) return;
-  if (before - window_start > kWindow) {
-    window_start = before;
-    given = away;
-  } else if ((given += away) >= kTooMuch) {
-    ChangeProcessor();
-    window_start = {};
-  }
-}
 
 }  // namespace
 
@@ -69,8 +50,9 @@ struct Stream::Entry {
   std::optional<Fiber> fiber;
 };
 
-Stream::Stream(std::chrono::microseconds spin)
+Stream::Stream(std::chrono::microseconds spin, int home)
     : spin_(spin),
+      home_(home),
       io_(std::make_unique<boost::asio::io_context>()),
       alarm_(std::make_unique<Alarm>(*io_)),
       thread_([this] { Run(); }) {}
@@ -119,10 +101,10 @@ void Stream::Help(absl::FunctionRef<bool()> done, Clock::duration limit) {
     } else if (now - last_progress >= (crowded ? kCrowdedHelperSpin : kHelperSpin)) {
       if (!driving) break;
       armed = Settle(/*arm=*/true);
-    } else if (crowded || !driving) {
+    } else if (!driving) {
       std::this_thread::yield();
-    } else if (now - last_progress >= kYieldAfter) {
-      YieldOwnCore();
+    } else if (crowded || now - last_progress >= kYieldAfter) {
+      Yield();
     }
   }
   --helpers_;
@@ -189,10 +171,27 @@ void Stream::Serve() {
       if (!arm) WakeAt(unarmed_until_);
       return;
     } else if (now - last_progress >= kYieldAfter) {
-      std::this_thread::yield();
+      Yield();
     }
   }
   polling_ = false;
+}
+
+// Linux often wakes a thread on the core of the one that woke it, and takes many milliseconds to
+// part two that keep yielding to each other. So one whose yields have lately given others much of
+// the time goes to its home, which is no other Stream's in the job.
+void Stream::Yield() {
+  const Clock::time_point before = Clock::now();
+  std::this_thread::yield();
+  const Clock::duration away = Clock::now() - before;
+  if (home_ < 0 || away < kOthersRan) return;
+  if (before - yields_since_ > kYieldWindow) {
+    yields_since_ = before;
+    yielded_ = {};
+  }
+  if ((yielded_ += away) < kTooMuchYielded) return;
+  MoveToProcessor(home_);
+  yields_since_ = {};
 }
 
 bool Stream::Settle(bool arm) {
@@ -225,9 +224,11 @@ void Stream::DropCancelled() {
   }
 }
 
-Streams MakeStreams(int count, std::chrono::microseconds spin) {
+Streams MakeStreams(int count, std::chrono::microseconds spin, std::span<const int> homes) {
   Streams streams(count);
-  for (auto& stream : streams) stream = std::make_unique<Stream>(spin);
+  for (int i = 0; i < count; ++i) {
+    streams[i] = std::make_unique<Stream>(spin, i < std::ssize(homes) ? homes[i] : -1);
+  }
   return streams;
 }
 

@@ -5,6 +5,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -42,8 +43,9 @@ class Stream {
     Stream& stream_;
   };
 
-  // Without `spin` it takes the cores to be oversubscribed.
-  explicit Stream(std::chrono::microseconds spin = {});
+  // Without `spin` it takes the cores to be oversubscribed. `home` is a processor for whoever runs
+  // its Tasks to move to, on finding that it shares one.
+  explicit Stream(std::chrono::microseconds spin = {}, int home = -1);
   // Every TaskGroup that used this Stream must have been cancelled.
   ~Stream();
 
@@ -81,10 +83,12 @@ class Stream {
   void StopHelping(std::unique_lock<std::mutex> lock, bool armed);
   // The last round before a pause. Returns whether nothing moved.
   bool Settle(bool arm);
+  void Yield();
   bool PollRound();
   void DropCancelled();
 
   const std::chrono::microseconds spin_;
+  const int home_;
   const std::unique_ptr<boost::asio::io_context> io_;
   const std::unique_ptr<Alarm> alarm_;
   std::atomic<int> helpers_ = 0;
@@ -103,13 +107,16 @@ class Stream {
   int busy_ = 0;
   bool was_busy_ = false;
   Clock::time_point unarmed_until_;
+  Clock::time_point yields_since_;
+  Clock::duration yielded_{};
 
   std::thread thread_;
 };
 
 using Streams = std::vector<std::unique_ptr<Stream>>;
 
-Streams MakeStreams(int count, std::chrono::microseconds spin = {});
+Streams MakeStreams(int count, std::chrono::microseconds spin = {},
+                    std::span<const int> homes = {});
 
 // Tasks that end together. Thread-safe.
 class TaskGroup {

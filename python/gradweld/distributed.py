@@ -108,12 +108,12 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         manner = _ASYNC if opts.asyncOp else _WAITED
         work = _native.submit(self._session, kind, inputs, outputs, manner, *arguments, **named)
-        if manner is _WAITED and not profiler._is_profiler_enabled:
+        if not profiler._is_profiler_enabled:
+            if manner is _ASYNC:
+                return self._wrap(work, "", inputs, outputs)
             work.wait(None)
             return self._succeeded
-        wrapped = self._wrap(
-            work, kind.name if profiler._is_profiler_enabled else "", inputs, outputs
-        )
+        wrapped = self._wrap(work, kind.name, inputs, outputs)
         if manner is _WAITED:
             wrapped.wait()
         return wrapped

@@ -13,6 +13,8 @@ TEST(Neighbours, RanksOnTheSameCoresDivideThem) {
   EXPECT_EQ(ShareOf(ranks, 1, std::nullopt).threads, 2);
   EXPECT_EQ(ShareOf(ranks, 1, std::nullopt).local_ranks, 3);
   EXPECT_EQ(ShareOf(ranks, 3, std::nullopt).threads, 8);
+  EXPECT_EQ(ShareOf(ranks, 1, std::nullopt).homes, std::vector({2, 3}));
+  EXPECT_TRUE(ShareOf(ranks, 3, std::nullopt).homes.empty());
 }
 
 TEST(Neighbours, PinnedRanksKeepTheirOwnCoresWithinTheQuota) {
