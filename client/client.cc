@@ -108,6 +108,7 @@ absl::Status Client::Connect(const v1::Admission& admission) {
   }
   solo_ = options_.world_size == 1 && std::ranges::all_of(wiring.bulk, &Link::lends);
   std::vector<std::unique_ptr<Port>> ports;
+  ports.reserve(devices.size());
   for (int lane = 0; lane < std::ssize(devices); ++lane) {
     ports.push_back(std::make_unique<Port>(options_.rank, lane, std::move(wiring.steps[lane]),
                                            std::move(devices[lane])));

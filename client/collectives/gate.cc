@@ -43,8 +43,8 @@ Gate::Operations Gate::Predecessors(const CollectiveOperation& operation) const 
   };
   Operations earlier;
   if (!operation.drains && !is_fence(operation)) return earlier;
-  for (auto entry = unfinished_.rbegin(); entry != unfinished_.rend(); ++entry) {
-    CollectiveOperation* const other = entry->second;
+  for (auto entry = unfinished_.end(); entry != unfinished_.begin();) {
+    CollectiveOperation* const other = (--entry)->second;
     if (operation.drains ? RowOf(other->collective).pairwise() : !other->line.empty()) continue;
     earlier.push_back(other);
     if (operation.drains ? other->drains : is_fence(*other)) break;

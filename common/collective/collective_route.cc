@@ -10,6 +10,8 @@ namespace {
 // Less than this is not worth sharing between two workers, or between two threads of one.
 constexpr int64_t kLeastBytesPerWorker = 16 << 10;
 constexpr int64_t kLeastBytesPerLane = 64 << 10;
+// A daemon's threads never spin, so each must be woken.
+constexpr int64_t kLeastBytesPerDaemonLane = 512 << 10;
 constexpr int kEveryone = -1;
 
 // Bytes of one type that go from a source, or the reduction of all, to a sink, or to all.
@@ -266,7 +268,8 @@ void DealLegs(const Topology& topology, Stage stage, CollectiveRoute& route) {
   std::vector<std::vector<StepFiller>> fillers(bytes.size());
   for (size_t w = 0; w < bytes.size(); ++w) {
     const Topology::Worker& worker = topology.workers[w];
-    const auto lanes = std::clamp<int64_t>(bytes[w] / kLeastBytesPerLane, 1, worker.lanes);
+    const int64_t least = worker.rank >= 0 ? kLeastBytesPerLane : kLeastBytesPerDaemonLane;
+    const auto lanes = std::clamp<int64_t>(bytes[w] / least, 1, worker.lanes);
     for (int i = 0; bytes[w] > 0 && i < lanes; ++i) {
       fillers[w].emplace_back(route, worker.first_lane + i, stage, topology.chunk_bytes);
     }
@@ -290,9 +293,10 @@ absl::StatusOr<CollectiveRoute> CollectiveRoute::Build(std::vector<RouteItem> it
                                                        const Topology& topology) {
   int64_t bytes = 0;
   for (const RouteItem& item : items) {
-    if (!item.pattern.Valid(topology.ranks()) || item.slice < 0 || item.slice >= item.slices ||
-        item.slices > kMaxOperationBytes ||
-        (bytes += item.pattern.Bytes(topology.ranks()) / item.slices) > topology.slice_bytes()) {
+    const bool valid = item.pattern.Valid(topology.ranks()) && item.slice >= 0 &&
+                       item.slice < item.slices && item.slices <= kMaxOperationBytes;
+    if (valid) bytes += item.pattern.Bytes(topology.ranks()) / item.slices;
+    if (!valid || bytes > topology.slice_bytes()) {
       return absl::DataLossError("it named a route that does not fit the job");
     }
   }

@@ -19,7 +19,7 @@ Function* DriverFunction(const char* name) {
 
 template <class Free>
 Buffer Own(void* data, int64_t size, int index, Free free) {
-  return {data, size, [index, free](std::byte* allocation) {
+  return {data, size, [index, free = std::move(free)](std::byte* allocation) {
             const ScopedCudaDevice scope(index);
             free(allocation);
           }};

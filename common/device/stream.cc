@@ -189,7 +189,8 @@ void Stream::Yield() {
     yields_since_ = before;
     yielded_ = {};
   }
-  if ((yielded_ += away) < kTooMuchYielded) return;
+  yielded_ += away;
+  if (yielded_ < kTooMuchYielded) return;
   MoveToProcessor(home_);
   yields_since_ = {};
 }

@@ -23,7 +23,7 @@ struct LinkEndpoint {
 };
 
 // What a Link carries: an optimizer's operations, the bytes of collectives, or word of them.
-enum class Channel : int64_t { kSteps, kBulk, kControl };
+enum class Channel : uint8_t { kSteps, kBulk, kControl };
 
 // Which Link is wanted, and the proof that the caller may have it.
 struct LinkRequest {
@@ -32,6 +32,7 @@ struct LinkRequest {
   int32_t rank = 0;
   int32_t lane = 0;  // Among all of the job's lanes.
   Channel channel = Channel::kSteps;
+  std::array<uint8_t, 7> padding{};  // These bytes are sent too.
 };
 
 struct LinkSizes {

@@ -108,7 +108,7 @@ std::vector<ClusterShape> ShapesFor(int ranks, int hosts) {
 class CollectivesTest : public testing::TestWithParam<std::tuple<int, int>> {};
 
 TEST_P(CollectivesTest, EveryOneGivesItsClosedFormAtEveryLength) {
-  for (ClusterShape shape : std::apply(ShapesFor, GetParam())) {
+  for (const ClusterShape& shape : std::apply(ShapesFor, GetParam())) {
     SCOPED_TRACE(shape.strategy);
     TestCluster(shape).Run(RunEveryCollective);
   }

@@ -318,9 +318,9 @@ TEST_P(CombineTest, ReductionsMatchFloat64AtEveryTailAndAlignment) {
       }
       for (double& value : expected) value /= reduction == Reduction::kAvg ? 4 : 1;
       for (size_t t = 0; t < cases_.size(); ++t) {
-        std::vector<Operand> operands;
+        std::vector<Operand> operands(4);
         for (int rank = 0; rank < 4; ++rank) {
-          operands.push_back({static_cast<const std::byte*>(terms[rank][t]), false, rank != 1});
+          operands[rank] = {static_cast<const std::byte*>(terms[rank][t]), false, rank != 1};
         }
         Combine({type, reduction, 1, 4}, operands, static_cast<std::byte*>(terms[2][t]),
                 cases_[t].count);

@@ -168,7 +168,7 @@ void Sequencer::Retire(Pending& operation) {
   for (const Party& party : operation.parties) {
     ranks_[party.rank].by_token.erase(party.submission.token);
   }
-  operations_.erase(uint64_t{operation.id});
+  operations_.erase(operations_.find(operation.id));
 }
 
 absl::Status Sequencer::Departed(int rank, absl::Time now) {

@@ -187,7 +187,7 @@ inline void CombineTiles(const Arithmetic& arithmetic, std::span<const Operand> 
     for (auto operand = operands.begin(); operand != operands.end();) {
       Byte* const tile = tiles[total == nullptr ? 0 : 1];
       const Byte* host = load(*operand, tile);
-      while (++operand != operands.end() && !operand->opens_host) {
+      for (++operand; operand != operands.end() && !operand->opens_host; ++operand) {
         host = apply(tile, host, load(*operand, tiles[2]));
       }
       total = total == nullptr ? host : apply(tiles[0], total, host);
