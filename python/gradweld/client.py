@@ -68,8 +68,11 @@ class Client:
         self.session = session
         self.rank = session.rank
         self.world_size = session.world_size
-        self.fusion = Fusion(session)
         self._close = close_with(self, session)
+
+    @property
+    def fusion(self) -> Fusion:
+        return Fusion(self.session, self)
 
     def all_reduce(
         self, tensors: Arrays, op: Op = "sum", *, name: str = "", priority: int = 0

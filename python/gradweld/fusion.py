@@ -100,8 +100,9 @@ class Group:
 class Fusion:
     """Any one rank may call these. Each acts on the whole job, after that rank's submissions."""
 
-    def __init__(self, session: _native.Session) -> None:
+    def __init__(self, session: _native.Session, client: object) -> None:
         self._session = session
+        self._client = client  # Which would otherwise leave the job when it is collected.
 
     def configure(self, **settings: Unpack[Settings]) -> Policy:
         """Changes the settings that are given, after a flush, and returns them all."""

@@ -24,8 +24,8 @@ def reasons(client):
     return {k: n for k, n in client.fusion.statistics().total.groups_by_reason.items() if n}
 
 
-def test_the_defaults(client):
-    assert client.fusion.policy == gradweld.fusion.Policy(
+def test_the_defaults():
+    assert gradweld.connect().fusion.policy == gradweld.fusion.Policy(
         "size", 25 << 20, 64, 0.01, 256, 256, unified=False, overlap=True, enabled=True
     )
 
