@@ -258,6 +258,7 @@ def profiled(rank):
     return [(e.name, e.input_shapes) for e in profile.events() if "gradweld" in e.name]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it drops events that change threads")
 def test_the_profiler_shows_collectives():
     assert run(2, profiled) == [[("gradweld:all_reduce", [[3, 5]])]] * 2
 
