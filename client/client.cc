@@ -22,6 +22,17 @@ std::shared_ptr<Operation> NewOperation(Action action, std::shared_ptr<const Rou
   return operation;
 }
 
+uint64_t ChecksumOf(const RouteSpec& spec, const StateView& state) {
+  uint64_t total = 0;
+  for (int t = 0; t < std::ssize(state.planes); ++t) {
+    const int64_t size = spec.tensors[t].count() * spec.PlaneElementBytes(t);
+    for (const std::byte* plane : state.planes[t]) {
+      if (plane != nullptr) total = 3 * total + HostChecksum(plane, size);
+    }
+  }
+  return total;
+}
+
 // A Link must be closed on its own Stream.
 Task Hold(std::unique_ptr<Link> link) {
   co_await UntilCancelled();
@@ -64,8 +75,9 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Create(ClientOptions options,
     const Dispatcher::Progress now = dispatcher.progress();
     v1::TrainerHeartbeat heartbeat;
     heartbeat.set_started(now.started);
-    heartbeat.set_operation(NameOf(now.last));
+    heartbeat.set_operation(now.last);
     heartbeat.set_steps(now.steps);
+    heartbeat.set_skipped_steps(now.skips);
     return heartbeat;
   };
   const auto ended = [self = client.get()](const absl::Status& outcome) {
@@ -138,9 +150,22 @@ absl::StatusOr<std::shared_ptr<const Route>> Client::SealParameters(
 }
 
 absl::StatusOr<Handle> Client::Step(std::shared_ptr<const Route> parameters, StepRequest request) {
-  auto operation = NewOperation(Action::kStep, std::move(parameters));
+  return Start(Action::kStep, std::move(parameters), std::move(request));
+}
+
+absl::StatusOr<Handle> Client::Measure(std::shared_ptr<const Route> parameters,
+                                       StepRequest request) {
+  return Start(Action::kMeasure, std::move(parameters), std::move(request));
+}
+
+absl::StatusOr<Handle> Client::Start(Action action, std::shared_ptr<const Route> parameters,
+                                     StepRequest request) {
+  auto operation = NewOperation(action, std::move(parameters));
+  operation->outside_squares = request.outside_squares;
   Proposal& proposal = operation->proposal;
   proposal.local = request.local;
+  proposal.idle = request.idle;
+  proposal.measured = action == Action::kStep && request.outside_squares != nullptr;
   proposal.clips = request.max_grad_norm.has_value();
   proposal.max_grad_norm = request.max_grad_norm.value_or(0);
   proposal.groups = std::move(request.groups);
@@ -186,22 +211,32 @@ absl::Status Client::FetchForPeers(Operation& step) const {
   return device->Synchronize();
 }
 
-Handle Client::Meet(std::string name) {
+Handle Client::Meet(std::string name, std::string note) {
   auto operation = NewOperation(Action::kMeet, std::make_shared<Route>());
   operation->proposal.name = std::move(name);
+  operation->proposal.note = std::move(note);
   return dispatcher_.Submit(std::move(operation));
 }
 
 Handle Client::LoadState(std::shared_ptr<const Route> parameters, StateView state) {
   auto operation = NewOperation(Action::kLoadState, std::move(parameters));
-  operation->proposal.steps = state.steps;
+  Proposal& proposal = operation->proposal;
+  proposal.present = state.chosen;
+  proposal.steps = state.steps;
+  if (options_.world_size > 1) proposal.checksum = ChecksumOf(operation->route->spec, state);
   operation->state = std::move(state);
   return dispatcher_.Submit(std::move(operation));
 }
 
+Handle Client::ReadSteps(std::shared_ptr<const Route> parameters) {
+  auto operation = NewOperation(Action::kReadSteps, std::move(parameters));
+  operation->state.steps.resize(operation->route->spec.tensors.size());
+  return dispatcher_.Submit(std::move(operation));
+}
+
 Handle Client::ReadState(std::shared_ptr<const Route> parameters, StateView state) {
-  state.steps.assign(state.planes.size(), 0);
   auto operation = NewOperation(Action::kReadState, std::move(parameters));
+  operation->proposal.present = state.chosen;
   operation->state = std::move(state);
   return dispatcher_.Submit(std::move(operation));
 }

@@ -21,6 +21,11 @@ struct StepRequest {
 
   std::optional<double> max_grad_norm;
   LocalHandles local;
+  // This rank has run out of data: it has no gradients, and the others' weights and settings count.
+  bool idle = false;
+  // For a norm that spans jobs of one rank each, in device memory. Measure writes one for each lane
+  // that the Route involves, at the lane's index. Step then reads the total over all jobs.
+  ExactSum* outside_squares = nullptr;
 };
 
 // One rank of a job. Every rank must submit the same operations: an optimizer's in one order, and
@@ -56,10 +61,14 @@ class Client {
                                                               std::vector<TensorSpec> tensors);
 
   // These start when their Handle is waited for. Any rank may read without the others.
+  // A step that shows the ranks' weights to have differed may land, and then fails.
   absl::StatusOr<Handle> Step(std::shared_ptr<const Route> parameters, StepRequest request);
-  // Succeeds if every rank's next operation is a meeting of this name.
-  Handle Meet(std::string name);
+  // Sums the squares of the request's gradients, and changes nothing else.
+  absl::StatusOr<Handle> Measure(std::shared_ptr<const Route> parameters, StepRequest request);
+  // Succeeds if every rank's next operation is a meeting of this name. All get each other's notes.
+  Handle Meet(std::string name, std::string note);
   Handle LoadState(std::shared_ptr<const Route> parameters, StateView state);
+  Handle ReadSteps(std::shared_ptr<const Route> parameters);
   Handle ReadState(std::shared_ptr<const Route> parameters, StateView state);
   Handle ReadReport(std::shared_ptr<const Route> parameters);
 
@@ -73,6 +82,8 @@ class Client {
     return membership_->AwaitEnd(timeout);
   }
 
+  // How many steps are known to have been skipped. A GPU's may still be queued.
+  uint64_t skips() const { return dispatcher_.progress().skips; }
   const ClientOptions& options() const { return options_; }
   // Whether it is the only rank and all of its lanes are in this process.
   bool solo() const { return solo_; }
@@ -84,6 +95,8 @@ class Client {
 
   absl::Status Connect(const v1::Admission& admission);
   void Fail(const absl::Status& error);
+  absl::StatusOr<Handle> Start(Action action, std::shared_ptr<const Route> parameters,
+                               StepRequest request);
   absl::Status FetchForPeers(Operation& step) const;
   void OnBreak(int lane, const absl::Status& cause);
 

@@ -1,5 +1,7 @@
 #include "client/dispatcher.h"
 
+#include <algorithm>
+
 namespace gradweld {
 
 void Dispatcher::Start(std::vector<std::unique_ptr<Port>> ports) {
@@ -17,6 +19,7 @@ Handle Dispatcher::Submit(std::shared_ptr<Operation> operation) {
     return Handle(std::move(operation));
   }
   operation->stream = streams_[0];
+  operation->epilogues.resize(streams_.size());
   operation->proposal.route = operation->route->id;
   operation->encoded_proposal = Encode(operation->proposal);
   for (int lane = 0; lane < std::ssize(streams_); ++lane) {
@@ -31,7 +34,7 @@ Handle Dispatcher::Submit(std::shared_ptr<Operation> operation) {
     }
     if (IsCollective(operation->proposal.action)) {
       ++progress_.started;
-      progress_.last = operation->proposal.action;
+      progress_.last = operation->proposal.Title();
     }
   }
   return Handle(std::move(operation));
@@ -54,10 +57,16 @@ std::shared_ptr<Operation> Dispatcher::Front() {
   return queue_.empty() ? nullptr : queue_.front();
 }
 
-void Dispatcher::FinishFront(const absl::Status& outcome) {
+void Dispatcher::FinishFront(absl::Status outcome) {
   const absl::MutexLock lock(&mutex_);
-  if (outcome.ok() && queue_.front()->proposal.action == Action::kStep) ++progress_.steps;
-  queue_.front()->Finish(outcome);
+  Operation& operation = *queue_.front();
+  if (outcome.ok() && operation.proposal.action == Action::kStep) ++progress_.steps;
+  progress_.skips = std::max(progress_.skips, operation.verdict.skips);
+  for (const Epilogue& epilogue : operation.epilogues) {
+    progress_.skips = std::max(progress_.skips, epilogue.skips);
+    if (!epilogue.drift.empty()) outcome.Update(absl::InvalidArgumentError(epilogue.drift));
+  }
+  operation.Finish(std::move(outcome));
   queue_.pop_front();
 }
 

@@ -21,8 +21,9 @@ class Dispatcher {
 
   struct Progress {
     uint64_t started = 0;  // Collective operations.
-    Action last = Action::kMeet;
+    std::string last;
     uint64_t steps = 0;
+    uint64_t skips = 0;  // Among those steps, as far as the workers have told.
   };
 
   explicit Dispatcher(OnBreak on_break) : on_break_(std::move(on_break)) {}
@@ -44,7 +45,7 @@ class Dispatcher {
   Task RunAsLead(Port& port, Operation& operation);
   void EnlistFollowers(Operation& operation);
   std::shared_ptr<Operation> Front();
-  void FinishFront(const absl::Status& outcome);
+  void FinishFront(absl::Status outcome);
 
   const OnBreak on_break_;
   std::vector<Stream*> streams_;               // For each lane.

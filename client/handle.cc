@@ -43,8 +43,7 @@ void Handle::Lend(int thread) const {
   As<Operation>().streams[thread]->HelpUntil([&] { return operation_->done(); });
 }
 
-const std::vector<uint8_t>& Handle::active() const { return As<Operation>().active; }
-const StepReport& Handle::report() const { return As<Operation>().report; }
+const Verdict& Handle::verdict() const { return As<Operation>().verdict; }
 const std::vector<int64_t>& Handle::steps() const { return As<Operation>().state.steps; }
 
 }  // namespace gradweld

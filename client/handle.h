@@ -5,7 +5,7 @@
 
 #include "absl/time/time.h"
 #include "client/completion.h"
-#include "common/core/optimizer.h"
+#include "common/core/protocol.h"
 #include "common/rpc/messages.h"
 
 namespace gradweld {
@@ -43,10 +43,10 @@ class Handle {
   // its own number, and is busy until the operation is done. One of them must be number 0.
   int lanes() const;
   void Lend(int thread) const;
-  // Once a step is done: for each tensor, whether any rank had a gradient for it.
-  const std::vector<uint8_t>& active() const;
-  // What ReadReport and ReadState fetched, once done.
-  const StepReport& report() const;
+  // Once it is done: lane 0's answer, or a blank one if it never began. That has the tensors that a
+  // step wrote, a meeting's notes, and what ReadReport fetched.
+  const Verdict& verdict() const;
+  // Once ReadSteps is done.
   const std::vector<int64_t>& steps() const;
 
  private:

@@ -16,8 +16,9 @@ namespace gradweld {
 
 // An optimizer's state in host memory, for each of its Route's tensors.
 struct StateView {
-  std::vector<std::array<float*, kPlanes>> planes;  // Null where the tensor has no such plane.
-  std::vector<int64_t> steps;
+  std::vector<uint8_t> chosen;                          // Whether it is read or loaded.
+  std::vector<std::array<std::byte*, kPlanes>> planes;  // Null where it has no such plane.
+  std::vector<int64_t> steps;                           // As in SliceHeader. Only for loading.
 };
 
 // Adds up the lanes' squares between the two phases of a clipped step.
@@ -54,9 +55,11 @@ struct Operation final : Completion {
   // For each tensor of the Route, in device memory. See Phase.
   std::vector<std::byte*> inputs;
   std::vector<std::byte*> values;
-  StateView state;  // Read by kLoadState, and filled in by kReadState.
-  StepReport report{};
-  std::vector<uint8_t> active;  // As in the Verdict.
+  ExactSum* outside_squares = nullptr;  // See StepRequest.
+  StateView state;  // Read by kLoadState, and filled in by kReadSteps and kReadState.
+
+  Verdict verdict;                  // Lane 0's, once it has accepted.
+  std::vector<Epilogue> epilogues;  // For each lane.
 
   std::vector<Stream*> streams;  // Of the lanes that it involves, the lead's first.
   std::atomic<bool> agreed = false;

@@ -20,7 +20,7 @@ void Gather(const RouteSpec& spec, const std::vector<Part>& parts,
 }  // namespace
 
 Task Port::Propose(const Operation& operation) {
-  if (operation.proposal.action == Action::kStep) {
+  if (ReadsGradients(operation.proposal.action)) {
     GW_CO_TRY(device_->Adopt(operation.proposal.local.cuda_stream));
   }
   GW_CO_TRY(co_await SendMessage(link_.host(), operation.encoded_proposal));
@@ -28,23 +28,36 @@ Task Port::Propose(const Operation& operation) {
 }
 
 Task Port::CarryOut(Operation& operation) {
-  const Proposal& proposal = operation.proposal;
-  if (proposal.action == Action::kMeet) co_return absl::OkStatus();
-  if (proposal.action == Action::kReadReport) {
-    operation.report = verdict_.report;
-    co_return absl::OkStatus();
-  }
-  if (proposal.action == Action::kReadState || proposal.action == Action::kLoadState) {
+  const Action action = operation.proposal.action;
+  if (lane_ == 0) operation.verdict = verdict_;
+  if (ReadsGradients(action)) co_return co_await RunPhases(operation);
+  if (action == Action::kReadState || action == Action::kLoadState) {
     co_return co_await MoveState(operation);
   }
-  if (lane_ == 0) operation.active = verdict_.active;
-  for (const Phase phase : PhasesOf(proposal, operation.route->spec)) {
+  if (action == Action::kReadSteps) {
+    const Shard& shard = operation.route->shards[lane_];
+    for (size_t i = 0; i < shard.size(); ++i) {
+      if (shard[i].begin == 0) operation.state.steps[shard[i].tensor] = verdict_.steps.at(i);
+    }
+  }
+  co_return absl::OkStatus();
+}
+
+Task Port::RunPhases(Operation& operation) {
+  if (operation.proposal.measured) {
+    GW_CO_TRY(co_await Send(link_.tensors(), BytesOf(operation.outside_squares)));
+  }
+  GW_CO_TRY(StartChecksums(operation));
+  for (const Phase phase : verdict_.phases) {
     GW_CO_TRY(co_await Both(Upload(operation, phase), Download(operation, phase)));
+    if (operation.proposal.action == Action::kMeasure) {
+      co_return co_await Receive(link_.tensors(), BytesOf(operation.outside_squares + lane_));
+    }
     if (phase.work == Phase::kPrepare && operation.route->InvolvedLanes() > 1) {
       GW_CO_TRY(co_await ExchangeSquares(operation));
     }
   }
-  co_return absl::OkStatus();
+  co_return co_await Conclude(operation);
 }
 
 Task Port::Upload(const Operation& operation, Phase phase) {
@@ -54,8 +67,10 @@ Task Port::Upload(const Operation& operation, Phase phase) {
        chunks.Next();) {
     pieces.clear();
     if (phase.inputs) Gather(route.spec, chunks.parts(), operation.inputs, &pieces);
-    if (phase.updates() && is_source())
+    if (phase.updates() && is_source()) {
       Gather(route.spec, chunks.parts(), operation.values, &pieces);
+      GW_CO_TRY(AddChecksums(chunks.parts(), Pieces(pieces).last(chunks.parts().size())));
+    }
     if (!pieces.empty()) GW_CO_TRY(co_await Send(link_.tensors(), pieces));
   }
   co_return absl::OkStatus();
@@ -69,6 +84,7 @@ Task Port::Download(const Operation& operation, Phase phase) {
        chunks.Next();) {
     pieces.clear();
     Gather(route.spec, chunks.parts(), operation.values, &pieces);
+    if (!is_source()) GW_CO_TRY(AddChecksums(chunks.parts(), pieces));
     GW_CO_TRY(co_await Receive(link_.tensors(), pieces));
   }
   co_return absl::OkStatus();
@@ -85,21 +101,53 @@ Task Port::ExchangeSquares(Operation& operation) {
   co_return co_await Send(link_.host(), BytesOf(&squares));
 }
 
+absl::Status Port::StartChecksums(const Operation& operation) {
+  const bool taken = verdict_.compares && !operation.proposal.idle;
+  checksums_.assign(taken ? operation.route->shards[lane_].size() : 0, 0);
+  const int64_t size = std::ssize(std::as_bytes(std::span(checksums_)));
+  if (size == 0) return absl::OkStatus();
+  if (size > totals_.size()) {
+    GW_ASSIGN(totals_, device_->Allocate(size));
+  }
+  return device_->CopyNow(totals_.data(), checksums_.data(), size);
+}
+
+absl::Status Port::AddChecksums(const std::vector<Part>& parts, Pieces weights) {
+  if (checksums_.empty()) return absl::OkStatus();
+  rows_.clear();
+  for (size_t i = 0; i < parts.size(); ++i) {
+    rows_.push_back(
+        {weights[i].data(), std::ssize(weights[i]), totals_.as<uint64_t>() + parts[i].slice});
+  }
+  return device_->AddChecksums(rows_);
+}
+
+Task Port::Conclude(Operation& operation) {
+  if (lane_ != 0 && !verdict_.compares) co_return absl::OkStatus();
+  if (const int64_t size = std::ssize(std::as_bytes(std::span(checksums_))); size > 0) {
+    GW_CO_TRY(device_->CopyNow(checksums_.data(), totals_.data(), size));
+  }
+  if (verdict_.compares) {
+    const std::string message = Encode(checksums_);
+    GW_CO_TRY(co_await SendMessage(link_.host(), message));
+  }
+  co_return co_await ReceiveDecoded(link_.host(), &operation.epilogues[lane_]);
+}
+
 Task Port::MoveState(Operation& operation) {
   const bool loading = operation.proposal.action == Action::kLoadState;
   if (loading && !is_source()) co_return absl::OkStatus();
   const Shard& shard = operation.route->shards[lane_];
-  for (size_t i = 0; !loading && i < shard.size(); ++i) {
-    if (shard[i].begin == 0) operation.state.steps[shard[i].tensor] = verdict_.steps.at(i);
-  }
+  const RouteSpec& spec = operation.route->spec;
   std::vector<Bytes> pieces;
   for (int plane = 0; plane < kPlanes; ++plane) {
-    const std::vector<uint8_t> active = TensorsWithPlane(operation.route->spec, plane);
+    const std::vector<uint8_t> active = TensorsWithPlane(spec, verdict_.active, plane);
     for (Chunks chunks(shard, active, verdict_.chunk_elements); chunks.Next();) {
       pieces.clear();
       for (const Part& part : chunks.parts()) {
-        pieces.push_back(
-            BytesOf(operation.state.planes[part.tensor][plane] + part.begin, part.count));
+        const int64_t size = spec.PlaneElementBytes(part.tensor);
+        pieces.emplace_back(operation.state.planes[part.tensor][plane] + part.begin * size,
+                            part.count * size);
       }
       Task transfer = loading ? Send(link_.host(), pieces) : Receive(link_.host(), pieces);
       GW_CO_TRY(co_await transfer);

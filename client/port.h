@@ -27,10 +27,17 @@ class Port {
   Task CarryOut(Operation& operation);
 
  private:
+  Task RunPhases(Operation& operation);
   Task Upload(const Operation& operation, Phase phase);
   Task Download(const Operation& operation, Phase phase);
   Task ExchangeSquares(Operation& operation);
+  Task Conclude(Operation& operation);
   Task MoveState(Operation& operation);
+
+  // Each rank takes checksums of its weights just before it sends or overwrites them, which brings
+  // them into the cache for that. So comparing them costs no trip through memory.
+  absl::Status StartChecksums(const Operation& operation);
+  absl::Status AddChecksums(const std::vector<Part>& parts, Pieces weights);
 
   bool is_source() const { return verdict_.source == rank_; }
 
@@ -39,6 +46,10 @@ class Port {
   const std::unique_ptr<Device> device_;
   const TensorLink link_;
   Verdict verdict_;
+
+  std::vector<uint64_t> checksums_;  // For each slice, or empty if none are being taken.
+  Buffer totals_;                    // The same, on the device.
+  std::vector<ChecksumRow> rows_;
 };
 
 }  // namespace gradweld

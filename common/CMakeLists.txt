@@ -11,10 +11,11 @@ gradweld_library(gradweld_access
   PUBLIC gradweld_core PRIVATE OpenSSL::Crypto)
 
 gradweld_library(gradweld_device
-  SOURCES device/device.cc device/host.cc device/stream.cc device/strided_copy.cc device/task.cc
+  SOURCES device/checksum.cc device/device.cc device/host.cc device/stream.cc
+          device/strided_copy.cc device/task.cc
   PUBLIC gradweld_core absl::synchronization absl::time Threads::Threads PRIVATE Boost::headers)
 if(GRADWELD_HAS_CUDA)
-  target_sources(gradweld_device PRIVATE device/cuda_device.cc device/strided_copy.cu)
+  target_sources(gradweld_device PRIVATE device/checksum.cu device/cuda_device.cc device/strided_copy.cu)
   target_link_libraries(gradweld_device PUBLIC CUDA::cudart_static)
 endif()
 

@@ -2,8 +2,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  binding/collectives.cc binding/errors.cc binding/module.cc binding/optimizer.cc 
-  binding/session.cc binding/tensor_view.cc binding/torch_threads.cc)
+  binding/collectives.cc binding/errors.cc binding/module.cc binding/optimizer.cc
+  binding/parameter_reader.cc binding/session.cc binding/tensor_view.cc binding/torch_threads.cc)
 target_link_libraries(_native PRIVATE gradweld_node ${CMAKE_DL_LIBS})
 # PyTorch brings its own Protobuf, with the same symbol names. Export nothing but the entry point.
 target_link_options(_native PRIVATE

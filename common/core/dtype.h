@@ -63,7 +63,10 @@ constexpr const char* NameOf(DType type) { return kDTypes[static_cast<size_t>(ty
 constexpr DTypeTraits::Kind KindOf(DType type) { return kDTypes[static_cast<size_t>(type)].kind; }
 
 // Whether the optimizers take weights of this type.
-constexpr bool IsTrainable(DType type) { return type <= DType::kFloat16; }
+constexpr bool IsTrainable(DType type) { return KindOf(type) == DTypeTraits::kFloat; }
+
+// The type in which an optimizer computes, and keeps its state, for weights of this type.
+constexpr DType PrecisionOf(DType type) { return type == DType::kFloat64 ? type : DType::kFloat32; }
 
 // The type of each half of a complex number. Any other type is its own.
 constexpr DType ComponentOf(DType type) {

@@ -7,7 +7,7 @@ namespace gradweld {
 // The numbers are those of gradweld.v1.Rule. AdamW is Adam with decoupled decay.
 enum class Rule : uint8_t { kAdam, kSgd };
 
-// A parameter's state is up to four float32 planes: three moments, then the master copy.
+// A parameter's state is up to four planes: three moments, then a 16-bit weight's master copy.
 // Adam's moments are exp_avg, exp_avg_sq and max_exp_avg_sq; SGD's one is its momentum buffer.
 inline constexpr int kMaxMoments = 3;
 inline constexpr int kMasterPlane = kMaxMoments;
@@ -69,8 +69,8 @@ constexpr int MomentsNeeded(Rule rule, const GroupOptions& group) {
 
 // What a step decided. The norm is measured only by steps that clip.
 struct StepReport {
-  float grad_norm;
-  float clip_factor;
+  double grad_norm;
+  double clip_factor;
   uint32_t skipped;
 };
 

@@ -5,9 +5,14 @@
 //   rank -> lane   Proposal
 //   lane -> rank   Verdict, once every rank has proposed. A refusal ends the operation.
 //   both ways      tensor bytes, chunk by chunk, for each Phase
+//   rank -> lane   After a step among several ranks: a checksum of each slice's earlier weights
+//   lane -> rank   Epilogue: after a step, from lane 0 and from every lane that got checksums
 //
 // Between the phases of a clipped step, each lane sends every rank its ExactSum of squares and
 // gets the total back from its source rank. That is left out when only one lane is involved.
+//
+// A norm that spans several jobs takes two operations. After kMeasure each lane sends its squares,
+// and before the step that follows it gets the total over all jobs.
 
 #include <array>
 #include <cstdint>
@@ -21,15 +26,20 @@
 namespace gradweld {
 
 enum class Action : uint8_t {
-  kMeet,  // Does nothing but find out whether every rank proposes it. It has no Route.
+  kMeet,  // Finds out whether every rank proposes it, and passes notes. It has no Route.
+  kMeasure,
   kStep,
   kLoadState,
   // Any rank may ask for these alone.
+  kReadSteps,
   kReadState,
   kReadReport,
 };
 
 constexpr bool IsCollective(Action action) { return action <= Action::kLoadState; }
+constexpr bool ReadsGradients(Action action) {
+  return action == Action::kMeasure || action == Action::kStep;
+}
 const char* NameOf(Action action);
 
 // Things that mean something only inside the proposer's process. A lane takes them from a Link
@@ -48,42 +58,34 @@ struct WeightSample {
 
 struct Proposal {
   Action action = Action::kMeet;
-  std::string name;  // Optional. It must be the same on every rank.
+  std::string name;  // What a meeting is part of. It must be the same on every rank.
   RouteId route = 0;
   LocalHandles local;
+  // For each tensor: whether this rank has a gradient for it, or reads or loads its state.
+  std::vector<uint8_t> present;
 
-  // kStep. The last three may differ between ranks.
+  std::string note;  // kMeet.
+
+  // kStep. The last two may differ between ranks.
+  bool idle = false;  // The rank only takes the new weights. Its own, and its settings, may differ.
   bool clips = false;
+  bool measured = false;  // The squares are given.
   double max_grad_norm = 0;
   std::vector<GroupOptions> groups;
   std::vector<int32_t> group_of;  // For each tensor; -1 if it is no longer optimized.
   std::vector<WeightSample> samples;
   float loss_scale = 1;
   bool found_inf = false;
-  std::vector<uint8_t> present;  // For each tensor: whether this rank has an input for it.
 
-  std::vector<int64_t> steps;  // kLoadState: each tensor's step count.
+  // kLoadState.
+  std::vector<int64_t> steps;  // Each tensor's step count.
+  uint64_t checksum = 0;       // Of the state.
 
+  std::string Title() const;
   bool Valid() const { return action <= Action::kReadReport; }
   void Fields(auto& archive) {
-    archive(action, name, route, local, clips, max_grad_norm, groups, group_of, samples, loss_scale,
-            found_inf, present, steps);
-  }
-};
-
-struct Verdict {
-  int32_t code = 0;  // An absl::StatusCode.
-  std::string refusal;
-
-  int32_t source = 0;           // The rank whose values the lane reads.
-  int64_t chunk_elements = 0;   // The limit for Chunks.
-  std::vector<uint8_t> active;  // For each tensor: whether it takes part.
-
-  std::vector<int64_t> steps;  // kReadState: the step count of each slice of the shard.
-  StepReport report{};         // kReadReport.
-
-  void Fields(auto& archive) {
-    archive(code, refusal, source, chunk_elements, active, steps, report);
+    archive(action, name, route, local, present, note, idle, clips, measured, max_grad_norm, groups,
+            group_of, samples, loss_scale, found_inf, steps, checksum);
   }
 };
 
@@ -97,11 +99,42 @@ struct Phase {
 
   // If so, the source rank sends its weights, and every rank gets the new ones.
   bool updates() const { return work == kUpdate; }
+  void Fields(auto& archive) { archive(work, inputs); }
+};
+
+struct Verdict {
+  int32_t code = 0;  // An absl::StatusCode.
+  std::string refusal;
+
+  int32_t source = 0;           // The rank whose values the lane reads.
+  int64_t chunk_elements = 0;   // The limit for Chunks.
+  std::vector<uint8_t> active;  // For each tensor: whether it takes part.
+  std::vector<Phase> phases;
+  bool clips = false;
+  bool compares = false;  // The lane wants checksums.
+
+  std::vector<std::string> notes;  // kMeet: each rank's.
+  std::vector<int64_t> steps;      // kReadSteps: the step count of each slice of the shard.
+  StepReport report{};             // kReadReport,
+  uint64_t skips = 0;              // which also says how many steps have been skipped.
+
+  void Fields(auto& archive) {
+    archive(code, refusal, source, chunk_elements, active, phases, clips, compares, notes, steps,
+            report, skips);
+  }
+};
+
+struct Epilogue {
+  uint64_t skips = 0;  // So far. A GPU's count lacks the steps that are still queued.
+  std::string drift;   // Where the ranks' weights differed, if they did.
+
+  void Fields(auto& archive) { archive(skips, drift); }
 };
 
 std::vector<Phase> PhasesOf(const Proposal& proposal, const RouteSpec& spec);
 
-// Which tensors' state has `plane`: the `active` flags for reading and loading it.
-std::vector<uint8_t> TensorsWithPlane(const RouteSpec& spec, int plane);
+// Those of the `chosen` tensors whose state has `plane`.
+std::vector<uint8_t> TensorsWithPlane(const RouteSpec& spec, std::vector<uint8_t> chosen,
+                                      int plane);
 
 }  // namespace gradweld

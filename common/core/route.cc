@@ -29,13 +29,13 @@ bool TensorSpec::Valid() const {
 
 bool RouteSpec::HasPlane(int tensor, int plane) const {
   const TensorSpec& spec = tensors[tensor];
-  return plane == kMasterPlane ? spec.dtype != DType::kFloat32 : plane < spec.moments;
+  return plane == kMasterPlane ? spec.dtype != PrecisionOf(spec.dtype) : plane < spec.moments;
 }
 
 int64_t RouteSpec::StateBytesPerElement(int tensor) const {
   int64_t planes = keeps_sum ? 1 : 0;
   for (int plane = 0; plane < kPlanes; ++plane) planes += HasPlane(tensor, plane) ? 1 : 0;
-  return planes * SizeOf(DType::kFloat32);
+  return planes * PlaneElementBytes(tensor);
 }
 
 int Route::InvolvedLanes() const {

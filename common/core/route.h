@@ -51,6 +51,8 @@ struct RouteSpec {
   std::vector<TensorSpec> tensors;
 
   bool HasPlane(int tensor, int plane) const;
+  // Of each element in the tensor's planes and sum.
+  int64_t PlaneElementBytes(int tensor) const { return SizeOf(PrecisionOf(tensors[tensor].dtype)); }
   // What a worker holds for each element of the tensor.
   int64_t StateBytesPerElement(int tensor) const;
   auto operator<=>(const RouteSpec&) const = default;

@@ -4,7 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "common/core/text.h"
-#include "common/device/strided_launch.h"
+#include "common/device/launches.h"
 
 namespace gradweld {
 namespace {
@@ -158,6 +158,11 @@ absl::Status CudaDevice::Copy(void* to, const void* from, int64_t size) {
 absl::Status CudaDevice::CopyStrided(const StridedCopy& copy) {
   const ScopedCudaDevice scope(index_);
   return CudaStatus(LaunchStridedCopy(copy, stream_), "copying");
+}
+
+absl::Status CudaDevice::AddChecksums(std::span<const ChecksumRow> rows) {
+  const ScopedCudaDevice scope(index_);
+  return CudaStatus(LaunchChecksums(rows, stream_), "taking checksums");
 }
 
 absl::Status CudaDevice::Synchronize() {

@@ -36,6 +36,7 @@ class CudaDevice final : public Device {
   absl::StatusOr<Marker> Mark(uint64_t cuda_stream) const override;
   absl::Status Copy(void* to, const void* from, int64_t size) override;
   absl::Status CopyStrided(const StridedCopy& copy) override;
+  absl::Status AddChecksums(std::span<const ChecksumRow> rows) override;
   absl::Status Synchronize() override;
 
   cudaStream_t stream() const { return stream_; }

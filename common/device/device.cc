@@ -46,6 +46,11 @@ class CpuDevice final : public Device {
     return absl::OkStatus();
   }
 
+  absl::Status AddChecksums(std::span<const ChecksumRow> rows) override {
+    for (const ChecksumRow& row : rows) *row.total += HostChecksum(row.data, row.size);
+    return absl::OkStatus();
+  }
+
   absl::Status Copy(void* to, const void* from, int64_t size) override {
     std::memcpy(to, from, size);
     return absl::OkStatus();

@@ -7,6 +7,7 @@
 
 #include "common/core/buffer.h"
 #include "common/core/status.h"
+#include "common/device/checksum.h"
 #include "common/device/strided_copy.h"
 
 namespace gradweld {
@@ -46,7 +47,7 @@ class Device {
   virtual absl::StatusOr<Buffer> Allocate(int64_t size) = 0;
   // Likewise for one operation: it is not zeroed, and freeing it waits for nothing.
   virtual absl::StatusOr<Buffer> AllocateBriefly(int64_t size) = 0;
-  // Host memory that the device copies to and from at full speed.
+  // Host memory that the device copies to and from at full speed, and that its kernels can write.
   virtual absl::StatusOr<Buffer> AllocateStaging(int64_t size) = 0;
 
   // Queues later work on the caller's CUDA stream, behind all earlier work.
@@ -58,6 +59,8 @@ class Device {
   // Queues a copy. Either side may be host or device memory.
   virtual absl::Status Copy(void* to, const void* from, int64_t size) = 0;
   virtual absl::Status CopyStrided(const StridedCopy& copy) = 0;
+  // Queues checksums. All of the rows' pointers are to device memory.
+  virtual absl::Status AddChecksums(std::span<const ChecksumRow> rows) = 0;
   virtual absl::Status Synchronize() = 0;
 
   absl::Status CopyNow(void* to, const void* from, int64_t size) {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "common/device/strided_launch.h"
+#include "common/device/launches.h"
 
 namespace gradweld {
 namespace {

@@ -211,6 +211,7 @@ v1::JobStatus Job::Status() const {
   status.set_ranks(static_cast<int>(ranks_.size()) - left_);
   for (const auto& [number, rank] : ranks_) {
     status.set_steps(std::max(status.steps(), rank.progress.steps()));
+    status.set_skipped_steps(std::max(status.skipped_steps(), rank.progress.skipped_steps()));
   }
   if (routes_) {
     status.set_workers(static_cast<int>(routes_->assignments().size()));

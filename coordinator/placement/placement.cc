@@ -101,6 +101,8 @@ absl::StatusOr<Placement> Place(const RouteSpec& spec, const std::vector<FusionG
     for (int t = group.begin; t < group.end; ++t) total += weight(t, spec.tensors[t].count());
     auto lane = lanes.begin();
     for (int t = group.begin; t < group.end; ++t) {
+      // An empty tensor still has a step count.
+      if (spec.tensors[t].count() == 0) placement.shards[lane->index].push_back({t, 0, 0});
       for (int64_t begin = 0, end = spec.tensors[t].count(); begin < end;) {
         while (lane + 1 != lanes.end() && lane->dealt >= lane->share * total) ++lane;
         const double blocks =

@@ -51,12 +51,12 @@ void Print(const std::string& address, const v1::ClusterStatus& status) {
   }
   PrintTable(workers, "no workers");
   std::vector<Row> jobs = {
-      {"JOB", "NAME", "STATUS", "RANKS", "WORKERS", "PARAMETERS", "STATE", "STEPS"}};
+      {"JOB", "NAME", "STATUS", "RANKS", "WORKERS", "PARAMETERS", "STATE", "STEPS", "SKIPPED"}};
   for (const v1::JobStatus& job : status.jobs()) {
     jobs.push_back({absl::StrCat(job.id()), job.name(), job.state(),
                     absl::StrCat(job.ranks(), "/", job.world_size()), absl::StrCat(job.workers()),
                     absl::StrCat(job.parameters()), FormatBytes(job.state_bytes()),
-                    absl::StrCat(job.steps())});
+                    absl::StrCat(job.steps()), absl::StrCat(job.skipped_steps())});
   }
   PrintTable(jobs, "no jobs");
 }

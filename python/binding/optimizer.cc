@@ -5,10 +5,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <type_traits>
-#include <unordered_map>
-
-#include "absl/strings/str_cat.h"
+#include "common/device/checksum.h"
+#include "python/binding/parameter_reader.h"
 #include "python/binding/session.h"
 #include "python/binding/tensor_view.h"
 #include "python/binding/torch_threads.h"
@@ -16,21 +14,8 @@
 namespace gradweld::python {
 namespace {
 
-GroupOptions OptionsOf(const nb::dict& group) {
-  GroupOptions options;
-  GroupOptions::ForEach([&](const std::string_view name, auto member) {
-    using T = std::remove_reference_t<decltype(options.*member)>;
-    nb::object value = group.get(name.starts_with("beta") ? "betas" : name.data(), nb::none());
-    if (value.is_none()) return;
-    if (name.starts_with("beta")) value = value[nb::int_(name.back() - '1')];
-    options.*member =
-        static_cast<T>(std::conditional_t<std::is_same_v<T, bool>, nb::bool_, nb::float_>(value));
-  });
-  return options;
-}
-
-uint64_t AddressOf(nb::handle tensor) {
-  return tensor.is_none() ? 0 : reinterpret_cast<uintptr_t>(TensorView(tensor).data());
+std::byte* DataOf(nb::handle tensor) {
+  return tensor.is_none() ? nullptr : TensorView(tensor).data();
 }
 
 // Waits until the operation is done, since it uses the caller's tensors. If a signal handler raises
@@ -52,182 +37,146 @@ std::optional<nb::python_error> AwaitDone(Client& client, const Handle& handle) 
   }
 }
 
-// The parameters whose state is on the workers, in the order of the job's Route. Python keeps
-// them alive, where its garbage collector can see that.
+// One optimizer's operations on its job.
 class ParameterTable {
  public:
   ParameterTable(const SharedSession& session, const std::string& rule)
       : session_(session),
         rule_(rule == "sgd" ? Rule::kSgd : Rule::kAdam),
-        mark_changed_(nb::module_::import_("torch.autograd.graph").attr("increment_version")) {}
+        reader_(session.client()->options().device) {}
 
   int MomentsFor(const nb::dict& group) const { return MomentsNeeded(rule_, OptionsOf(group)); }
 
-  const std::vector<nb::handle>& parameters() const { return parameters_; }
+  size_t size() const { return reader_.size(); }
   // Whether steps may clip. The first Append settles that.
   std::optional<bool> clips() const { return route_ ? std::optional(clips_) : std::nullopt; }
+  uint64_t skips() const { return skips_; }
 
-  void Append(const nb::list& parameters, const std::vector<int>& moments, bool clips) {
+  // Each of `entries` is a gradweld._shards.Entry.
+  void Append(const nb::dict& entries, bool clips) {
     std::vector<TensorSpec> specs = route_ ? route_->spec.tensors : std::vector<TensorSpec>();
-    for (size_t i = 0; i < moments.size(); ++i) {
-      const TensorView view(parameters[i]);
+    const nb::object plain = nb::module_::import_("gradweld._tensors").attr("plain");
+    for (const auto [parameter, entry] : entries) {
+      const nb::object tensor = plain(parameter);
+      const TensorView view(tensor);
       specs.push_back({view.dtype().value_or(DType::kUInt8),
                        {view.shape().begin(), view.shape().end()},
-                       moments[i]});
+                       nb::cast<int>(entry.attr("moments"))});
     }
     const std::shared_ptr<Client> client = session_.client();
     route_ =
         Unwrap(WithoutGil([&] { return client->SealParameters(rule_, clips, std::move(specs)); }));
-    clips_ = clips;
-    for (const nb::handle parameter : parameters) {
-      index_[parameter.ptr()] = static_cast<int>(parameters_.size());
-      parameters_.push_back(parameter);
+    clips_ = clips || client->solo();
+    for (const auto [parameter, entry] : entries) {
+      reader_.Append(parameter, nb::cast<bool>(entry.attr("complex")),
+                     nb::cast<std::vector<int64_t>>(entry.attr("strides")));
     }
   }
 
-  // Returns false, having done nothing, if the table no longer describes the groups' parameters.
-  bool Step(const nb::list& groups, std::optional<double> max_grad_norm, nb::handle loss_scale,
-            nb::handle found_inf, uint64_t stream) {
+  // Returns false, having done nothing, where ParameterReader::Read does. `norm` is None or a
+  // gradweld._dtensors.GlobalNorm.
+  bool Step(const nb::list& groups, std::optional<double> max_grad_norm, nb::handle norm,
+            nb::handle loss_scale, nb::handle found_inf, uint64_t stream, bool idle, bool checked) {
     const std::shared_ptr<Client> client = session_.client();
-    Reading reading{.device = client->options().device};
-    if (!route_ || (max_grad_norm && !clips_) || !Read(groups, reading)) return false;
-    reading.request.max_grad_norm = max_grad_norm;
-    reading.request.local = {stream, AddressOf(loss_scale), AddressOf(found_inf)};
-
-    const Handle handle = Unwrap(client->Step(route_, std::move(reading.request)));
-    if (client->solo() && handle.lanes() > 1) {
-      WithoutGil([&] { RunOnTorchThreads([&](int thread) { handle.Lend(thread); }); });
+    GroupReading reading;
+    StepRequest& request = reading.request;
+    request.idle = idle;
+    if (!route_ || (max_grad_norm && !clips_ && norm.is_none()) ||
+        !reader_.Read(groups, route_->spec, checked, reading)) {
+      return false;
     }
+    request.local = {stream, reinterpret_cast<uintptr_t>(DataOf(loss_scale)),
+                     reinterpret_cast<uintptr_t>(DataOf(found_inf))};
+    if (max_grad_norm && !norm.is_none()) {
+      const nb::object& total = reading.keep_alive.emplace_back(Measure(request, norm));
+      request.outside_squares = reinterpret_cast<ExactSum*>(DataOf(total));
+    }
+    request.max_grad_norm = max_grad_norm;
+
+    const Handle handle = Unwrap(client->Step(route_, std::move(request)));
+    LendThreads(*client, handle);
     std::optional<nb::python_error> interrupt = AwaitDone(*client, handle);
-    if (handle.Wait().ok()) {
-      last_step_clipped_ = max_grad_norm.has_value();
+    if (handle.agreed()) {
+      last_step_clipped_ = handle.verdict().clips;
       report_.reset();
-      Publish(handle.active(), reading);
+      skips_ = client->skips();
+      reader_.Publish(handle.verdict().active, reading);
     }
     if (interrupt) throw std::move(*interrupt);
     CheckOutcome(*client, handle);
     return true;
   }
 
-  void Meet(const std::string& name) const {
-    Run([&](Client& client) { return client.Meet(name); });
+  nb::list Meet(const std::string& name, const nb::bytes& note) const {
+    const Handle handle =
+        Run([&](Client& client) { return client.Meet(name, {note.c_str(), note.size()}); });
+    nb::list notes;
+    for (const std::string& each : handle.verdict().notes) {
+      notes.append(nb::bytes(each.data(), each.size()));
+    }
+    return notes;
   }
 
   // The last step's norm, clip factor and skip flag, fetched once.
-  std::optional<std::tuple<std::optional<float>, float, bool>> ReadReport() {
+  std::optional<std::tuple<std::optional<double>, double, bool>> ReadReport() {
     if (!last_step_clipped_) return std::nullopt;
-    if (!report_) report_ = Run([&](Client& client) { return client.ReadReport(route_); }).report();
+    if (!report_) {
+      const Handle handle = Run([&](Client& client) { return client.ReadReport(route_); });
+      report_ = handle.verdict().report;
+      skips_ = handle.verdict().skips;
+    }
     return std::tuple(*last_step_clipped_ ? std::optional(report_->grad_norm) : std::nullopt,
                       report_->clip_factor, report_->skipped != 0);
   }
 
-  // `planes` has, for each parameter, a contiguous float32 CPU tensor or None for each plane.
-  std::vector<int64_t> ReadState(const nb::list& planes) const {
-    return Run([&](Client& client) { return client.ReadState(route_, ViewOf(planes, {})); })
-        .steps();
+  std::vector<int64_t> ReadSteps() const {
+    if (!route_) return {};
+    return Run([&](Client& client) { return client.ReadSteps(route_); }).steps();
   }
 
-  void LoadState(const nb::list& planes, const std::vector<int64_t>& steps) const {
+  // `planes` maps a parameter's index to a CPU tensor or None for each plane. The tensors have the
+  // state's type and layout.
+  void ReadState(const nb::dict& planes) const {
+    Run([&](Client& client) { return client.ReadState(route_, ViewOf(planes, {})); });
+  }
+
+  void LoadState(const nb::dict& planes, const nb::dict& steps) const {
     Run([&](Client& client) { return client.LoadState(route_, ViewOf(planes, steps)); });
   }
 
  private:
-  struct Reading {
-    DeviceId device;
-    StepRequest request;
-    std::vector<nb::object> keep_alive;
-    std::vector<std::pair<int, nb::object>> stand_ins;  // For weights that are not contiguous.
-  };
+  static void LendThreads(const Client& client, const Handle& handle) {
+    if (!client.solo() || handle.lanes() == 1) return;
+    WithoutGil([&] { RunOnTorchThreads([&](int thread) { handle.Lend(thread); }); });
+  }
 
-  bool Read(const nb::list& groups, Reading& reading) const {
-    StepRequest& request = reading.request;
-    request.group_of.assign(parameters_.size(), -1);
-    request.weights.assign(parameters_.size(), nullptr);
-    request.gradients.assign(parameters_.size(), nullptr);
-    reading.keep_alive.reserve(parameters_.size());
-    size_t next = 0;  // Parameters nearly always come in the table's order.
-    for (const nb::handle group : groups) {
-      const auto group_index = static_cast<int32_t>(request.groups.size());
-      const int moments =
-          MomentsNeeded(rule_, request.groups.emplace_back(OptionsOf(nb::cast<nb::dict>(group))));
-      for (const nb::handle parameter : nb::list(group["params"])) {
-        if (next >= parameters_.size() || !parameters_[next].is(parameter)) {
-          const auto found = index_.find(parameter.ptr());
-          if (found == index_.end()) {
-            if (IsTrained(parameter)) return false;
-            continue;
-          }
-          next = found->second;
-        }
-        if (moments > route_->spec.tensors[next].moments) return false;
-        request.group_of[next] = group_index;
-        if (!ReadParameter(static_cast<int>(next++), reading)) return false;
-      }
+  // Returns the squares over all of the norm's ranks.
+  nb::object Measure(StepRequest request, nb::handle norm) const {
+    for (const nb::handle index : norm.attr("counted_elsewhere")) {
+      request.gradients.at(nb::cast<size_t>(index)) = nullptr;
     }
-    return true;
+    const nb::object squares = norm.attr("blank")(route_->shards.size(), ExactSum::kCells);
+    request.outside_squares = reinterpret_cast<ExactSum*>(DataOf(squares));
+    Run([&](Client& client) {
+      Handle handle = Unwrap(client.Measure(route_, std::move(request)));
+      LendThreads(client, handle);
+      return handle;
+    });
+    return norm.attr("total")(squares);
   }
 
-  bool IsTrained(nb::handle parameter) const {
-    return nb::cast<bool>(parameter.attr(requires_grad_)) || !parameter.attr(grad_).is_none();
-  }
-
-  bool ReadParameter(int index, Reading& reading) const {
-    const nb::handle parameter = parameters_[index];
-    const TensorSpec& spec = route_->spec.tensors[index];
-    const TensorView weight(parameter);
-    if (!weight.Matches(spec) || !weight.IsOn(reading.device)) return false;
-    reading.request.weights[index] =
-        weight.IsContiguous()
-            ? weight.data()
-            : TensorView(reading.stand_ins.emplace_back(index, Packed(parameter)).second).data();
-
-    nb::object grad = parameter.attr(grad_);
-    if (grad.is_none()) return true;
-    const TensorView gradient = ViewGradient(grad);
-    if (!gradient.Matches(spec) || !gradient.IsOn(reading.device)) {
-      throw std::runtime_error(absl::StrCat("the gradient of a ", Describe(spec),
-                                            " parameter has another dtype, shape or device"));
-    }
-    const bool contiguous = gradient.IsContiguous();
-    if (!contiguous) grad = Packed(grad);
-    reading.request.gradients[index] = contiguous ? gradient.data() : TensorView(grad).data();
-    reading.keep_alive.push_back(std::move(grad));
-    return true;
-  }
-
-  static TensorView ViewGradient(nb::handle grad) {
-    try {
-      return TensorView(grad);
-    } catch (const nb::python_error&) {
-      if (!nb::cast<bool>(grad.attr("is_sparse"))) throw;
-      throw std::runtime_error("gradweld's optimizers do not support sparse gradients");
-    }
-  }
-
-  static nb::object Packed(nb::handle tensor) {
-    return tensor.attr("detach")().attr("contiguous")();
-  }
-
-  // Autograd cannot see writes through an address, so it is told of them.
-  void Publish(const std::vector<uint8_t>& active, const Reading& reading) const {
-    for (const auto& [index, stand_in] : reading.stand_ins) {
-      if (active[index] != 0) parameters_[index].attr("detach")().attr("copy_")(stand_in);
-    }
-    nb::list changed;
-    for (size_t i = 0; i < active.size(); ++i) {
-      if (active[i] != 0) changed.append(parameters_[i]);
-    }
-    mark_changed_(changed);
-  }
-
-  StateView ViewOf(const nb::list& planes, std::vector<int64_t> steps) const {
-    if (!route_ || planes.size() != parameters_.size())
-      throw nb::value_error("expected planes for each parameter");
-    StateView view{.steps = std::move(steps)};
-    for (const nb::handle tensors : planes) {
-      auto& addresses = view.planes.emplace_back();
+  StateView ViewOf(const nb::dict& planes, const nb::dict& steps) const {
+    if (!route_) throw nb::value_error("the job has no parameters");
+    StateView view;
+    view.chosen.resize(size());
+    view.planes.resize(size());
+    view.steps.resize(size());
+    for (const auto [key, tensors] : planes) {
+      const auto index = nb::cast<size_t>(key);
+      view.chosen.at(index) = 1;
+      view.steps[index] = nb::cast<int64_t>(steps.get(key, nb::int_(0)));
       for (int plane = 0; plane < kPlanes; ++plane) {
-        addresses[plane] = reinterpret_cast<float*>(AddressOf(nb::object(tensors[plane])));
+        view.planes[index][plane] = DataOf(nb::object(tensors[plane]));
       }
     }
     return view;
@@ -244,15 +193,12 @@ class ParameterTable {
 
   const SharedSession& session_;
   const Rule rule_;
-  const nb::object mark_changed_;
-  const nb::object grad_ = nb::steal(PyUnicode_InternFromString("grad"));
-  const nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
+  ParameterReader reader_;
   std::shared_ptr<const Route> route_;
   bool clips_ = false;
   std::optional<bool> last_step_clipped_;
   std::optional<StepReport> report_;
-  std::vector<nb::handle> parameters_;
-  std::unordered_map<PyObject*, int> index_;
+  uint64_t skips_ = 0;
 };
 
 }  // namespace
@@ -260,16 +206,26 @@ class ParameterTable {
 void DefineOptimizer(nb::module_& module) {
   nb::class_<ParameterTable>(module, "ParameterTable")
       .def(nb::init<const SharedSession&, const std::string&>(), nb::keep_alive<1, 2>())
+      .def("__len__", &ParameterTable::size)
       .def("moments_for", &ParameterTable::MomentsFor)
-      .def("parameters", &ParameterTable::parameters)
       .def_prop_ro("clips", &ParameterTable::clips)
+      .def_prop_ro("skips", &ParameterTable::skips)
       .def("append", &ParameterTable::Append)
       .def("step", &ParameterTable::Step, nb::arg("groups"), nb::arg("max_grad_norm").none(),
-           nb::arg("loss_scale").none(), nb::arg("found_inf").none(), nb::arg("stream"))
-      .def("meet", &ParameterTable::Meet)
+           nb::arg("norm").none(), nb::arg("loss_scale").none(), nb::arg("found_inf").none(),
+           nb::arg("stream"), nb::arg("idle"), nb::arg("checked"))
+      .def("meet", &ParameterTable::Meet, nb::arg("name"), nb::arg("note") = nb::bytes(""))
       .def("read_report", &ParameterTable::ReadReport)
+      .def("read_steps", &ParameterTable::ReadSteps)
       .def("read_state", &ParameterTable::ReadState)
       .def("load_state", &ParameterTable::LoadState);
+
+  module.def("checksum", [](nb::handle dense_on_host) {
+    const TensorView view(dense_on_host);
+    int64_t size = view.element_bytes();
+    for (const int64_t extent : view.shape()) size *= extent;
+    return HostChecksum(view.data(), size);
+  });
 }
 
 }  // namespace gradweld::python

@@ -133,6 +133,16 @@ bool TensorView::IsContiguous() const {
   return true;
 }
 
+bool TensorView::HasStrides(std::span<const int64_t> strides) const {
+  int64_t contiguous = 1;
+  for (int i = tensor_.ndim - 1; i >= 0; --i) {
+    const int64_t own = tensor_.strides == nullptr ? contiguous : tensor_.strides[i];
+    if (tensor_.shape[i] != 1 && own != strides[i]) return std::ranges::count(shape(), 0) > 0;
+    contiguous *= tensor_.shape[i];
+  }
+  return true;
+}
+
 bool TensorView::Matches(const TensorSpec& spec) const {
   return dtype() == spec.dtype && std::ranges::equal(shape(), spec.shape);
 }

@@ -40,6 +40,8 @@ class TensorView {
   // memory.
   bool IsLazy(nanobind::handle tensor) const;
   bool IsContiguous() const;
+  // Whether its elements are where these strides, which must leave no gaps, would put them.
+  bool HasStrides(std::span<const int64_t> strides) const;
   bool Matches(const TensorSpec& spec) const;
 
  private:

@@ -1,7 +1,7 @@
 """Fused collectives, and optimizers that average, clip and update as one operation."""
 
 from _gradweld_backend import register as _register
-from gradweld import fusion, optim
+from gradweld import fusion, hf, optim
 from gradweld.client import Client, Handle, connect
 from gradweld.distributed import client_of
 from gradweld.errors import (
@@ -10,6 +10,7 @@ from gradweld.errors import (
     Error,
     InvalidArgumentError,
     OutOfMemoryError,
+    SkippedStepWarning,
     UnavailableError,
 )
 
@@ -21,10 +22,12 @@ __all__ = [
     "Handle",
     "InvalidArgumentError",
     "OutOfMemoryError",
+    "SkippedStepWarning",
     "UnavailableError",
     "client_of",
     "connect",
     "fusion",
+    "hf",
     "optim",
 ]
 

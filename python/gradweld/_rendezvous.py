@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import rendezvous
 
 from gradweld import _native
-from gradweld.errors import DeadlineError, UnavailableError
+from gradweld.errors import DeadlineError, InvalidArgumentError, UnavailableError
 
 # False: this process alone. True: every rank. Or the ranks of one process group.
 Ranks = bool | dist.ProcessGroup
@@ -28,6 +28,35 @@ def _from_launcher() -> tuple[Store, int, int]:
     return found
 
 
+def _check(ranks: Ranks) -> None:
+    if not isinstance(ranks, bool | dist.ProcessGroup):
+        raise TypeError(f"expected a bool or a process group with this rank in it, not {ranks!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class PortableRanks:
+    """Ranks in a form that can be pickled, which a process group cannot."""
+
+    members: bool | tuple[int, ...]
+
+    @classmethod
+    def of(cls, ranks: Ranks) -> "PortableRanks":
+        _check(ranks)
+        return cls(ranks if isinstance(ranks, bool) else tuple(dist.get_process_group_ranks(ranks)))
+
+    @property
+    def is_data_parallel(self) -> bool:
+        return self.members is not False
+
+    def resolve(self) -> Ranks:
+        if isinstance(self.members, bool):
+            return self.members
+        for group, members in dist.distributed_c10d._world.pg_group_ranks.items():
+            if tuple(members) == self.members and isinstance(group, dist.ProcessGroup):
+                return group
+        raise InvalidArgumentError(f"this rank is in no process group of ranks {self.members}")
+
+
 @dataclasses.dataclass(frozen=True)
 class Rendezvous:
     store: Store | None  # A rank that is alone needs none.
@@ -39,10 +68,7 @@ class Rendezvous:
 
     @classmethod
     def among(cls, ranks: Ranks, timeout: float) -> "Rendezvous":
-        if not isinstance(ranks, bool | dist.ProcessGroup):
-            raise TypeError(
-                f"expected a bool or a process group with this rank in it, not {ranks!r}"
-            )
+        _check(ranks)
         if ranks is not False and dist.is_initialized():
             group = dist.distributed_c10d._get_default_group() if ranks is True else ranks
             store = dist.distributed_c10d._get_default_store()

@@ -1,150 +1,209 @@
-"""An optimizer's state on the workers, and its translation to and from torch's layout."""
+"""An optimizer's job, and the translation of its workers' state to and from torch's layout."""
 
-import collections
+import json
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradweld import _native
+from gradweld import _dtensors, _native, _tensors
 from gradweld._rendezvous import Ranks, Rendezvous
 from gradweld.client import Client
 
-State = collections.defaultdict[Tensor, dict[str, Any]]
+Groups = list[dict[str, Any]]
+Values = dict[str, Any]  # One parameter's state.
 
 _MASTER_KEY = "master"
 _MOMENT_KEYS = {"adam": ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), "sgd": ("momentum_buffer",)}
 _MAX_MOMENTS = 3
 _GROUP_KEYS = {"adam": ("lr", "betas", "eps"), "sgd": ("lr", "momentum", "dampening")}
 _ADAM_KEYS = {"step", "exp_avg", "exp_avg_sq"}
+# In place of a count, SGD's workers note how far a parameter has got.
+_SGD_STEPPED, _SGD_HAS_MOMENTUM = 1, 2
 
 
-class _Entry(NamedTuple):
+def plane_keys(rule: str) -> tuple[str, ...]:
+    """The keys of the state's tensors that have their parameter's shape."""
+    return (*_MOMENT_KEYS[rule], _MASTER_KEY)
+
+
+def parameters_in(groups: Groups) -> list[Any]:
+    return [p for group in groups for p in group["params"]]
+
+
+class Entry(NamedTuple):
+    """A parameter as the workers know it: see `_tensors.plain`."""
+
     shape: torch.Size
     dtype: torch.dtype
+    complex: bool
     moments: int
+    strides: tuple[int, ...]
+    wrap: Callable[[Tensor], Tensor]
+
+    @property
+    def precision(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def plane(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.precision, device="cpu")
+
+
+class Packed(NamedTuple):
+    """One parameter's state as the workers take it. A plane that is left out is zero."""
+
+    steps: int
+    planes: dict[str, Tensor]
+
+    def fingerprint(self) -> object:
+        return self.steps, {key: _native.checksum(plane) for key, plane in self.planes.items()}
 
 
 class Shards:
-    """A job whose workers hold the state of a growing list of parameters on one device."""
+    """A job whose workers hold the state of a growing list of parameters."""
 
     def __init__(self, rule: str, device: torch.device, ranks: Ranks) -> None:
         settings = _native.Settings(None)
-        self.device = device
-        self.client = Client(Rendezvous.among(ranks, settings.timeout).open(settings, device))
+        rendezvous = Rendezvous.among(ranks, settings.timeout)
+        self.device, self.scope = device, rendezvous.scope
+        self.client = Client(rendezvous.open(settings, device))
         self.table = _native.ParameterTable(self.client.session, rule)
         self._rule = rule
-        # Whatever has been offered to the table, which says what it took. This keeps them alive.
-        self._offered: dict[Tensor, _Entry] = {}
-        # What was loaded but is not the workers' to hold, such as a wrapper's own keys.
-        self._aside: dict[Tensor, dict[str, Any]] = {}
+        self._entries: dict[Tensor, Entry] = {}  # In the table's order. This keeps them alive.
+        self._indices: dict[Tensor, int] = {}
+        self.step_counts: dict[Tensor, int] | None = None  # To be cleared by whoever steps.
 
-    def held(self) -> dict[Tensor, _Entry]:
-        return {p: self._offered[p] for p in self.table.parameters()}
+    def held(self) -> dict[Tensor, Entry]:
+        # The table may not have taken the last that it was offered.
+        while len(self._entries) > len(self.table):
+            del self._indices[self._entries.popitem()[0]]
+        return self._entries
 
-    def wanted(self, groups: list[dict[str, Any]], state: State) -> dict[Tensor, _Entry]:
+    def wanted(self, groups: Groups, pending: Mapping[Tensor, Values]) -> dict[Tensor, Entry]:
         """The parameters that need state. Those that have always been frozen cost nothing."""
         held, entries = self.held(), {}
         for group in groups:
             for key in _GROUP_KEYS[self._rule]:
                 if key not in group:
                     raise KeyError(f"a parameter group has no {key}: is it another optimizer's?")
-            moments = self.table.moments_for(group)
+            needed = self.table.moments_for(group)
             for p in group["params"]:
-                values = state.get(p, {})
-                if p.requires_grad or p.grad is not None or p in held or values:
-                    loaded = sum(values.get(key) is not None for key in _MOMENT_KEYS[self._rule])
-                    entries[p] = _Entry(p.shape, p.dtype, max(moments, loaded))
+                if p not in held and not _tensors.is_trained(p):
+                    continue
+                values, tensor = pending.get(p, {}), _tensors.plain(p)
+                loaded = sum(values.get(key) is not None for key in _MOMENT_KEYS[self._rule])
+                form = tensor.shape, tensor.dtype, p.is_complex(), max(needed, loaded)
+                entries[p] = Entry(*form, (), _dtensors.wrapper_for(p))
         return entries
 
-    def misfit(self, wanted: dict[Tensor, _Entry], clips: bool) -> str | None:
+    def misfit(self, wanted: dict[Tensor, Entry], device: torch.device, clips: bool) -> str | None:
         """Why these parameters need a new job, if they do."""
         held = self.held()
+        if device != self.device:
+            return "the parameters were moved"
         for p, entry in wanted.items():
             before = held.get(p, entry)
-            if p.device != self.device or before[:2] != entry[:2]:
-                return "a parameter was moved, cast or resized"
+            if before[:3] != entry[:3]:
+                return "a parameter was cast or resized"
             if before.moments < entry.moments:
                 return "amsgrad or momentum was turned on"
         if clips and self.table.clips is False:
             return "max_grad_norm was turned on"
+        # Only when some are added, since one rank may ask alone after it has read the state.
+        if all(p in held for p in wanted):
+            return None
         unused = sum(entry.shape.numel() for p, entry in held.items() if p not in wanted)
         if unused > sum(entry.shape.numel() for entry in wanted.values()) / 4:
-            return "parameters were removed"
+            return "parameters were replaced"
         return None
 
-    def hold(self, wanted: dict[Tensor, _Entry], clips: bool) -> None:
+    def hold(self, wanted: dict[Tensor, Entry], clips: bool) -> None:
         held, settled = self.held(), self.table.clips
         new = {p: entry for p, entry in wanted.items() if p not in held}
         if not new and settled is not None:
             return
+        layouts = [_tensors.dense_strides(_tensors.plain(p)) for p in new]
+        if self.client.world_size > 1:
+            layouts = self._rank_zeros([list(entry.shape) for entry in new.values()], layouts)
+        for (p, entry), strides in zip(list(new.items()), layouts, strict=True):
+            self._indices[p] = len(held)
+            held[p] = new[p] = entry._replace(strides=tuple(strides))
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # Memory that torch only caches is otherwise not free.
-        self._offered.update(new)
-        moments = [entry.moments for entry in new.values()]
-        self.table.append(list(new), moments, clips if settled is None else settled)
+        self.table.append(new, clips if settled is None else settled)
+
+    def _rank_zeros(self, shapes: list[Any], layouts: list[Any]) -> list[Any]:
+        """Ranks add their gradients in the order of memory, so all must use one layout."""
+        note = json.dumps([shapes, layouts]).encode() if self.client.rank == 0 else b""
+        theirs = json.loads(self.table.meet("optimizer step with new parameters", note)[0])
+        return theirs[1] if theirs[0] == shapes else layouts  # If not, the step will say so.
+
+    def stepped(self) -> dict[Tensor, int]:
+        """The parameters that have state on the workers, and their step counts."""
+        if self.step_counts is None:
+            counts = zip(self.held().items(), self.table.read_steps(), strict=True)
+            self.step_counts = {p: n for (p, entry), n in counts if n and self._keys(entry, n)}
+        return self.step_counts
 
     @torch.inference_mode(False)
-    def read(self) -> State:
-        """A copy of the state in host memory. This rank needs no other for it."""
-        held = self.held()
-        copies = [
-            {key: torch.empty(e.shape, dtype=torch.float32, device="cpu") for key in self._keys(e)}
-            for e in held.values()
-        ]
-        steps = self.table.read_state(list(map(self._in_plane_order, copies)))
-        state: State = collections.defaultdict(dict)
-        for p, values, step in zip(held, copies, steps, strict=True):
-            if step == 0:  # SGD without momentum counts no steps, but may have a master copy.
-                values = {k: t for k, t in values.items() if k == _MASTER_KEY and t.any()}
-            elif self._rule == "adam":
-                values = {"step": torch.tensor(step, dtype=torch.float32, device="cpu"), **values}
-            if values:
-                state[p] = values
-        for p, values in self._aside.items():
-            state[p].update(values)
+    def read(self, parameters: Iterable[Tensor]) -> dict[Tensor, Values]:
+        """A copy in host memory, for some that have `stepped`. This rank needs no other for it."""
+        held, counts = self.held(), self.stepped()
+        copies = {p: {key: held[p].plane() for key in self._keys(held[p])} for p in parameters}
+        if copies:
+            self.table.read_state({self._indices[p]: self._ordered(c) for p, c in copies.items()})
+        state: dict[Tensor, Values] = {p: {} for p in copies}
+        for p, planes in copies.items():
+            entry = held[p]
+            if self._rule == "adam":
+                state[p]["step"] = torch.tensor(counts[p], dtype=torch.float32, device="cpu")
+            for key in self._keys(entry, counts[p]):
+                plane = planes[key]
+                state[p][key] = entry.wrap(torch.view_as_complex(plane) if entry.complex else plane)
         return state
 
-    def load(self, state: State) -> None:
-        """Replaces all of the state. Every rank must load the same."""
-        held = self.held()
-        planes, steps = [], []
-        for p, entry in held.items():
-            values = state.get(p, {})
-            tensors = {key: _plane(values, key, entry.shape) for key in self._keys(entry)}
-            planes.append(self._in_plane_order(tensors))
-            steps.append(self._steps_in(values))
-        self.table.load_state(planes, steps)
-        own = {*_MOMENT_KEYS[self._rule], _MASTER_KEY, *(["step"] if self._rule == "adam" else [])}
-        others = (
-            (p, {k: v for k, v in values.items() if p not in held or k not in own})
-            for p, values in state.items()
-        )
-        self._aside = {p: values for p, values in others if values}
-
-    def _steps_in(self, values: dict[str, Any]) -> int:
+    def pack(self, p: Tensor, values: Values) -> Packed:
+        entry, planes = self.held()[p], {}
+        for key in self._keys(entry):
+            if (tensor := values.get(key)) is None:
+                continue
+            if tensor.shape != p.shape or tensor.is_complex() != entry.complex:
+                raise ValueError(
+                    f"the state's {key} is {tensor.dtype} of shape {list(tensor.shape)}, but its "
+                    f"parameter is {p.dtype} of shape {list(p.shape)}"
+                )
+            part = _tensors.plain(_dtensors.placed_like(tensor.detach(), p).resolve_conj())
+            if part.shape != entry.shape:
+                raise ValueError(
+                    f"the state's {key} was saved for another mesh. Use torch.distributed.checkpoint."
+                )
+            fits = part.is_cpu and (part.dtype, part.stride()) == (entry.precision, entry.strides)
+            planes[key] = part if fits else entry.plane().copy_(part)
         if self._rule == "sgd":
-            return int(values.get("momentum_buffer") is not None)
+            has_momentum = "momentum_buffer" in planes
+            return Packed(_SGD_HAS_MOMENTUM if has_momentum else _SGD_STEPPED * len(planes), planes)
         missing = _ADAM_KEYS - values.keys()
         if missing and missing != _ADAM_KEYS:
             raise KeyError(f"a parameter's state has no {min(missing)}")
-        return int(values.get("step", 0))
+        return Packed(int(values.get("step", 0)), planes)
 
-    def _keys(self, entry: _Entry) -> list[str]:
-        master = [] if entry.dtype == torch.float32 else [_MASTER_KEY]
-        return [*_MOMENT_KEYS[self._rule][: entry.moments], *master]
+    def load(self, state: dict[Tensor, Packed]) -> None:
+        """Every rank must load the same."""
+        held, planes, steps = self.held(), {}, {}
+        for p, (count, given) in state.items():
+            zeros = {
+                key: held[p].plane().zero_() for key in self._keys(held[p]) if key not in given
+            }
+            planes[self._indices[p]], steps[self._indices[p]] = self._ordered(given | zeros), count
+        self.step_counts = None
+        self.table.load_state(planes, steps)
 
-    def _in_plane_order(self, tensors: dict[str, Tensor]) -> list[Tensor | None]:
-        moments = [tensors.get(key) for key in _MOMENT_KEYS[self._rule]]
-        return [*moments, *[None] * (_MAX_MOMENTS - len(moments)), tensors.get(_MASTER_KEY)]
+    def _keys(self, entry: Entry, steps: int = _SGD_HAS_MOMENTUM) -> list[str]:
+        moments = 0 if self._rule == "sgd" and steps < _SGD_HAS_MOMENTUM else entry.moments
+        master = [] if entry.dtype == entry.precision else [_MASTER_KEY]
+        return [*_MOMENT_KEYS[self._rule][:moments], *master]
 
-
-def _plane(values: dict[str, Any], key: str, shape: torch.Size) -> Tensor:
-    tensor: Tensor | None = values.get(key)
-    if tensor is None:
-        return torch.zeros(shape, dtype=torch.float32, device="cpu")
-    if tensor.shape != shape:
-        raise ValueError(
-            f"the state's {key} has shape {list(tensor.shape)} but its parameter has {list(shape)}"
-        )
-    return tensor.detach().to("cpu", torch.float32).contiguous()
+    def _ordered(self, planes: dict[str, Tensor]) -> list[Tensor | None]:
+        moments = [planes.get(key) for key in _MOMENT_KEYS[self._rule]]
+        return [*moments, *[None] * (_MAX_MOMENTS - len(moments)), planes.get(_MASTER_KEY)]

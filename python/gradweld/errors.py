@@ -1,4 +1,4 @@
-"""What gradweld raises when an operation fails."""
+"""What gradweld raises when an operation fails, and what it warns of."""
 
 
 class Error(RuntimeError):
@@ -23,3 +23,7 @@ class OutOfMemoryError(Error):
 
 class DeadlineError(Error, TimeoutError):
     """A wait ran out of time."""
+
+
+class SkippedStepWarning(RuntimeWarning):
+    """An optimizer left a step out, because the gradient was not finite."""

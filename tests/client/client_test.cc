@@ -30,7 +30,7 @@ std::vector<Floats> Train(Client& client, bool clips, int steps = 4) {
     Must(Must(client.Step(route, request)).Wait());
     const Handle report = client.ReadReport(route);
     Must(report.Wait());
-    norms.push_back(report.report().grad_norm);
+    norms.push_back(static_cast<float>(report.verdict().report.grad_norm));
   }
   weights.push_back(norms);
   return weights;

@@ -234,8 +234,8 @@ def test_bad_arguments_are_refused(options, error, text):
 
 
 def test_what_cannot_be_updated_is_refused_with_the_reason():
-    with pytest.raises(TypeError, match="float64"):
-        gradweld.optim.AdamW(parameters(0, torch.float64)).step()
+    with pytest.raises(TypeError, match="float8_e5m2"):
+        gradweld.optim.AdamW(parameters(0, torch.float8_e5m2)).step()
     table = torch.nn.Embedding(4, 2, sparse=True)
     table(torch.tensor([1])).sum().backward()
     with pytest.raises(RuntimeError, match="sparse gradients"):

@@ -8,7 +8,7 @@ namespace {
 const RouteSpec kSpec{.rule = Rule::kAdam,
                       .tensors = {{.shape = {4}, .moments = 2}, {.shape = {2}, .moments = 2}}};
 const Proposal kStep{
-    .action = Action::kStep, .groups = {{.lr = 0.1}, {}}, .group_of = {0, 1}, .present = {1, 0}};
+    .action = Action::kStep, .present = {1, 0}, .groups = {{.lr = 0.1}, {}}, .group_of = {0, 1}};
 
 template <class Change>
 Proposal Changed(Change change) {
@@ -37,6 +37,24 @@ TEST(Agreement, ShowsBothSidesOfADifference) {
 
 TEST(Agreement, RanksMayDifferInTheirGradientsAndLossScale) {
   EXPECT_EQ(Disagreement([](Proposal& p) { p.present = {0, 1}, p.loss_scale = 8; }), "");
+}
+
+TEST(Agreement, AnIdleRanksSettingsDoNotCount) {
+  const Proposal idle = Changed([](Proposal& p) { p.idle = true, p.groups[0].lr = 5; });
+  const Proposal other = Changed([](Proposal& p) { p.groups[0].lr = 2; });
+  const std::vector<const RouteSpec*> specs(3, &kSpec);
+  EXPECT_EQ(Speaker(std::vector{idle, kStep, kStep}), 1);
+  EXPECT_TRUE(CheckAgreement(std::vector{idle, kStep, kStep}, specs).ok());
+  EXPECT_THAT(MessageOf(CheckAgreement(std::vector{idle, kStep, other}, specs)),
+              testing::HasSubstr("0.1 on rank 1 but 2 on rank 2"));
+}
+
+TEST(Agreement, DriftIsNamedByTensorAndRanks) {
+  using Checksums = std::vector<std::vector<uint64_t>>;
+  const Shard shard = {{1, 0, 2}, {0, 0, 4}};
+  EXPECT_EQ(DescribeDrift(Checksums{{}, {7, 8}, {7, 8}}, shard, kSpec), "");
+  EXPECT_THAT(DescribeDrift(Checksums{{}, {7, 8}, {7, 9}}, shard, kSpec),
+              testing::HasSubstr("tensor 0 differ between rank 1 and rank 2"));
 }
 
 TEST(Agreement, AProposalThatWouldReachPastItsStateIsRefused) {

@@ -19,6 +19,13 @@ using Values = std::vector<double>;
 
 constexpr int64_t kGpu = 0;
 constexpr DType kTypes[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+constexpr DType kWeightTypes[] = {DType::kFloat64, DType::kFloat32, DType::kBFloat16,
+                                  DType::kFloat16};
+
+// The gap between 1 and the next number, in the arithmetic for weights of this type.
+double Epsilon(DType type) {
+  return std::ldexp(1, -reference::FormatOf(PrecisionOf(type)).fraction_bits);
+}
 
 // A tensor's length, and its distance in elements from an aligned address.
 struct Case {
@@ -56,12 +63,12 @@ class Tensors {
   // Sets each element, rounded, from `next()`. Returns all of them in a row.
   template <class Next>
   Values Fill(Next next) {
-    std::vector<uint32_t> bits(size_, reference::Encode(type_, kGuard));
+    std::vector<uint64_t> bits(size_, reference::Encode(type_, kGuard));
     Values values;
     for (size_t t = 0; t < cases_.size(); ++t) {
       for (int64_t i = 0; i < cases_[t].count; ++i) {
         const double value = next();
-        bits[starts_[t] + i] = std::isnan(value) ? ~0U : reference::Encode(type_, value);
+        bits[starts_[t] + i] = std::isnan(value) ? ~uint64_t{0} : reference::Encode(type_, value);
         values.push_back(std::isnan(value) ? value
                                            : reference::Decode(type_, bits[starts_[t] + i]));
       }
@@ -78,7 +85,7 @@ class Tensors {
     std::vector<std::byte> bytes(buffer_.size());
     Must(device_.CopyNow(bytes.data(), buffer_.data(), buffer_.size()));
     const auto at = [&](int64_t i) {
-      uint32_t bits = 0;
+      uint64_t bits = 0;
       std::memcpy(&bits, &bytes[i * SizeOf(type_)], SizeOf(type_));
       return reference::Decode(type_, bits);
     };
@@ -157,7 +164,7 @@ class KernelsTest : public testing::TestWithParam<int64_t> {
 
 // Rank 1 has no term in every other row.
 void KernelsTest::CheckSum(DType type, int ranks, SumTable::Output output) {
-  Tensors out(*device_, DType::kFloat32, cases_, false);
+  Tensors out(*device_, PrecisionOf(type), cases_, false);
   Values expected = out.Fill([] { return 0; });
   SumTable table{.loss_scale = Upload(4.0F),
                  .divisor = static_cast<float>(ranks),
@@ -179,12 +186,14 @@ void KernelsTest::CheckSum(DType type, int ranks, SumTable::Output output) {
   for (size_t t = 0; t < cases_.size(); ++t) table.rows.push_back({out[t], cases_[t].count, type});
   Must(kernels_->Sum(table));
 
-  const int precision = reference::FormatOf(DType::kFloat32).fraction_bits;
-  EXPECT_TRUE(AllNear(out.Read(), expected, std::ldexp(1, -precision)));
-  double squares = 0;
-  for (const double value : expected) squares += value * value;
+  // In float64 the reference rounds as much as the kernel does.
+  const double tolerance = Epsilon(type) * (type == DType::kFloat64 ? 4 : 1);
+  EXPECT_TRUE(AllNear(out.Read(), expected, tolerance));
+  ExactSum exact{};
+  for (const double value : expected) exact.Add(value * value);
+  const double squares = exact.Value();
   const double with_output = Download(table.squares).Value();
-  EXPECT_NEAR(with_output, squares, 1e-7 * squares);
+  EXPECT_NEAR(with_output, squares, tolerance * squares);
 
   for (SumRow& row : table.rows) row.out = nullptr;
   table.squares = Upload(ExactSum{});
@@ -193,7 +202,7 @@ void KernelsTest::CheckSum(DType type, int ranks, SumTable::Output output) {
 }
 
 TEST_P(KernelsTest, SumMatchesFloat64AtEveryTailAndAlignment) {
-  for (const DType type : kTypes) {
+  for (const DType type : kWeightTypes) {
     for (const int ranks : {1, 2, 3, 5}) {
       for (const auto output : {SumTable::kScratch, SumTable::kKept}) {
         SCOPED_TRACE(testing::Message()
@@ -207,13 +216,13 @@ TEST_P(KernelsTest, SumMatchesFloat64AtEveryTailAndAlignment) {
 // The gradient has a loss scale of 8 and is clipped to a quarter.
 void KernelsTest::CheckUpdate(Rule rule, const GroupOptions& options, DType type, bool summed,
                               int step) {
-  Tensors gradient(*device_, summed ? DType::kFloat32 : type, cases_, !summed);
+  Tensors gradient(*device_, summed ? PrecisionOf(type) : type, cases_, !summed);
   Tensors weight(*device_, type, cases_, true);
   std::vector<Tensors> planes;
   std::vector<Values> state;
   for (int p = 0; p < kPlanes; ++p) {
     const double scale = step == 1 && p != kMasterPlane ? 0 : 1;
-    state.push_back(planes.emplace_back(*device_, DType::kFloat32, cases_, false)
+    state.push_back(planes.emplace_back(*device_, PrecisionOf(type), cases_, false)
                         .Fill(Uniform(p == 1 || p == 2 ? 0.1 * scale : -scale, scale)));
   }
   // Every third weight has been edited since the master copy was rounded to it.
@@ -234,7 +243,7 @@ void KernelsTest::CheckUpdate(Rule rule, const GroupOptions& options, DType type
                                    .unscale = 0.5,
                                    .loss_scale_on_device = Upload(4.0F)},
                          .groups = {{}, options},
-                         .rows = {{header, 1}},
+                         .rows = {{header, 1, type == DType::kFloat64}},
                          .ledger = Upload(ledger)}));
   std::vector<UpdateRow> rows;
   for (size_t t = 0; t < cases_.size(); ++t) {
@@ -244,23 +253,26 @@ void KernelsTest::CheckUpdate(Rule rule, const GroupOptions& options, DType type
                                                  {},
                                                  cases_[t].count,
                                                  {VariantOf(rule, options), type, summed}});
-    for (int p = 0; p < kPlanes; ++p) row.planes[p] = static_cast<float*>(planes[p][t]);
+    for (int p = 0; p < kPlanes; ++p) row.planes[p] = planes[p][t];
   }
   Must(kernels_->Update(rows));
 
-  const bool has_master = type != DType::kFloat32;
+  const bool has_master = type != PrecisionOf(type);
+  const double tolerance = Epsilon(type) * (type == DType::kFloat64 ? 16 : 4);
+  const double clip = 16 / (64 + 1e-6);
   for (size_t i = 0; i < weights.size(); ++i) {
     double& master = state[kMasterPlane][i];
     const double start =
         has_master && reference::Round(type, master) == weights[i] ? master : weights[i];
-    const reference::Element e = reference::Step(rule, options, step, gradients[i] / 8 / 4,
+    const reference::Element e = reference::Step(rule, options, step, gradients[i] / 8 * clip,
                                                  {start, {state[0][i], state[1][i], state[2][i]}});
     master = e.weight;
     for (int m = 0; m < kMaxMoments; ++m) state[m][i] = e.moments[m];
   }
-  for (int m = 0; m < kMaxMoments; ++m) EXPECT_TRUE(AllNear(planes[m].Read(), state[m], 5e-7)) << m;
+  for (int m = 0; m < kMaxMoments; ++m)
+    EXPECT_TRUE(AllNear(planes[m].Read(), state[m], tolerance)) << m;
   Values exact = has_master ? planes[kMasterPlane].Read() : weight.Read();
-  EXPECT_TRUE(AllNear(exact, state[kMasterPlane], 5e-7));
+  EXPECT_TRUE(AllNear(exact, state[kMasterPlane], tolerance));
   for (double& value : exact) value = reference::Round(type, value);
   EXPECT_TRUE(AllNear(weight.Read(), exact, 0));
 }
@@ -287,7 +299,7 @@ TEST_P(KernelsTest, EveryRuleMatchesFloat64AtEveryTailAndAlignment) {
       {Rule::kSgd, {.lr = 0.1, .weight_decay = 0.2, .momentum = 0.8, .nesterov = true}},
   };
   for (size_t r = 0; r < rules.size(); ++r) {
-    for (const DType type : kTypes) {
+    for (const DType type : kWeightTypes) {
       for (const bool summed : {false, true}) {
         for (const int step : {1, 6}) {
           SCOPED_TRACE(testing::Message() << "rule " << r << " " << NameOf(type) << " summed "
@@ -297,6 +309,33 @@ TEST_P(KernelsTest, EveryRuleMatchesFloat64AtEveryTailAndAlignment) {
       }
     }
   }
+}
+
+TEST_P(KernelsTest, ChecksumsEqualTheHostsAndNoticeAFlipOrASwap) {
+  constexpr int64_t kSize = 70001;
+  std::vector<std::byte> bytes(kSize);
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
+  const Buffer copy = Must(device_->Allocate(kSize));
+  Must(device_->CopyNow(copy.data(), bytes.data(), kSize));
+  std::vector<ChecksumRow> rows;
+  uint64_t expected = 0;
+  uint64_t* total = Upload(expected);
+  for (int64_t i = 0; i < 200; ++i) {
+    const int64_t size = i % 2 == 0 ? i : kSize - i;
+    rows.push_back({copy.data() + i % 9, size - i % 9 * (i % 2), total});
+    expected += HostChecksum(bytes.data() + i % 9, rows.back().size);
+  }
+  Must(device_->AddChecksums(rows));
+  EXPECT_EQ(Download(total), expected);
+
+  const uint64_t whole = HostChecksum(bytes.data(), kSize);
+  for (const int64_t at : {int64_t{7}, int64_t{4099}, kSize - 1}) {
+    std::vector<std::byte> changed = bytes;
+    changed[at] ^= std::byte{0x80};
+    EXPECT_NE(HostChecksum(changed.data(), kSize), whole) << at;
+  }
+  std::swap_ranges(bytes.begin(), bytes.begin() + 64, bytes.begin() + 64);
+  EXPECT_NE(HostChecksum(bytes.data(), kSize), whole);
 }
 
 class CombineTest : public KernelsTest {};
@@ -360,18 +399,21 @@ TEST_P(KernelsTest, ANormThatIsNotFiniteOrAFoundOverflowSkipsTheStepAndItsCount)
     start.squares.Add(squares);
     Ledger* ledger = Upload(start);
     SliceHeader* header = Upload(SliceHeader{.steps = 3});
+    uint64_t* skips = Upload(uint64_t{4});
     Must(kernels_->Decide({.terms = {.rule = Rule::kAdam,
                                      .clips = true,
                                      .max_grad_norm = 1,
                                      .found_inf_on_device = Upload(squares == 1 ? 1.0F : 0.0F)},
                            .groups = {{.lr = 1}},
                            .rows = {{header, 0}},
-                           .ledger = ledger}));
+                           .ledger = ledger,
+                           .skips = skips}));
     float* weight = Upload(2.0F);
     Must(kernels_->Update(
         {{header, Upload(1.0F), weight, {}, 1, {Variant::kSgd, DType::kFloat32, false}}}));
     EXPECT_EQ(Download(weight), 2);
     EXPECT_EQ(Download(header).steps, 3);
+    EXPECT_EQ(Download(skips), 5);
     EXPECT_EQ(Download(ledger).report.skipped, 1);
     EXPECT_EQ(Download(ledger).squares.Value(), 0);
   }

@@ -18,11 +18,13 @@ struct Format {
 };
 
 inline Format FormatOf(DType type) {
+  if (type == DType::kFloat64) return {52, 1023};
   if (type == DType::kFloat32) return {23, 127};
   return type == DType::kBFloat16 ? Format{7, 127} : Format{10, 15};
 }
 
-inline double Decode(DType type, uint32_t bits) {
+inline double Decode(DType type, uint64_t bits) {
+  if (type == DType::kFloat64) return std::bit_cast<double>(bits);
   const auto [fraction_bits, bias] = FormatOf(type);
   const uint32_t sign = 1U << (8 * SizeOf(type) - 1);
   const auto exponent = static_cast<int>((bits & (sign - 1)) >> fraction_bits);
@@ -33,7 +35,8 @@ inline double Decode(DType type, uint32_t bits) {
 }
 
 // Rounds to nearest even. `value` must not be NaN.
-inline uint32_t Encode(DType type, double value) {
+inline uint64_t Encode(DType type, double value) {
+  if (type == DType::kFloat64) return std::bit_cast<uint64_t>(value);
   const auto [fraction_bits, bias] = FormatOf(type);
   const double magnitude = std::min(std::abs(value), std::ldexp(1, bias + 1));
   const int exponent = std::max(std::ilogb(magnitude), 1 - bias);

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <optional>
+#include <utility>
 
 #include "common/core/text.h"
 
@@ -16,18 +17,13 @@ std::string Show(double value) {
   return {text.data(), std::to_chars(text.begin(), text.end(), value).ptr};
 }
 
-std::string Title(const Proposal& proposal) {
-  if (proposal.name.empty()) return NameOf(proposal.action);
-  return absl::StrCat(NameOf(proposal.action), " \"", Printable(proposal.name.substr(0, 200)),
-                      "\"");
-}
-
 std::string Show(bool value) { return value ? "True" : "False"; }
 
-std::optional<std::string> DescribeDifference(const Proposal& a, int rank, const Proposal& b) {
+std::optional<std::string> DescribeDifference(int speaker, const Proposal& a, int rank,
+                                              const Proposal& b) {
   std::optional<std::string> first;
   const auto compare = [&](const auto& what, const auto& of_a, const auto& of_b) {
-    if (!first && of_a != of_b) first = BothSides(what, 0, of_a, rank, of_b);
+    if (!first && of_a != of_b) first = BothSides(what, speaker, of_a, rank, of_b);
   };
   const auto limit = [](const Proposal& p) { return p.clips ? Show(p.max_grad_norm) : "None"; };
   compare("max_grad_norm", limit(a), limit(b));
@@ -43,17 +39,34 @@ std::optional<std::string> DescribeDifference(const Proposal& a, int rank, const
   if (x != a.group_of.end() && y != b.group_of.end()) {
     compare(absl::StrCat("the parameter group of tensor ", x - a.group_of.begin()), *x, *y);
   }
+  if (a.action == Action::kLoadState &&
+      (a.present != b.present || a.steps != b.steps || a.checksum != b.checksum)) {
+    first = absl::StrCat("the state that was loaded or edited differs between rank ", speaker,
+                         " and rank ", rank);
+  }
   return first;
+}
+
+std::string Drift(const RouteSpec& spec, int tensor, int rank_a, int rank_b) {
+  return absl::StrCat(
+      "the weights of tensor ", tensor, " differ between rank ", rank_a, " and rank ", rank_b,
+      ". It is a ", Describe(spec.tensors[tensor]),
+      ". Load or edit weights alike on every rank, or before building the optimizer.");
 }
 
 bool FitsStep(const Proposal& step, const RouteSpec& spec, int world_size) {
   const size_t tensors = spec.tensors.size();
-  if (step.present.size() != tensors || step.group_of.size() != tensors) return false;
-  if (step.clips && world_size > 1 && !spec.keeps_sum) return false;
+  if (step.group_of.size() != tensors) return false;
+  const bool alone = step.measured || step.action == Action::kMeasure;
+  if (world_size > 1 && (alone || (step.clips && !spec.keeps_sum))) return false;
+  const auto is_known = [&](const WeightSample& sample) {
+    return sample.tensor >= 0 && std::cmp_less(sample.tensor, tensors);
+  };
+  if (!std::ranges::all_of(step.samples, is_known)) return false;
   for (size_t t = 0; t < tensors; ++t) {
     const int group = step.group_of[t];
     if (group < 0 && step.present[t] == 0) continue;
-    if (group < 0 || group >= std::ssize(step.groups) ||
+    if ((step.idle && step.present[t] != 0) || group < 0 || group >= std::ssize(step.groups) ||
         MomentsNeeded(spec.rule, step.groups[group]) > spec.tensors[t].moments) {
       return false;
     }
@@ -64,9 +77,11 @@ bool FitsStep(const Proposal& step, const RouteSpec& spec, int world_size) {
 }  // namespace
 
 absl::Status CheckProposal(const Proposal& proposal, const RouteSpec& spec, int world_size) {
-  bool fits = true;
-  if (proposal.action == Action::kStep) fits = FitsStep(proposal, spec, world_size);
-  if (proposal.action == Action::kLoadState) fits = proposal.steps.size() == spec.tensors.size();
+  const Action action = proposal.action;
+  bool fits = action == Action::kReadSteps || action == Action::kReadReport ||
+              proposal.present.size() == spec.tensors.size();
+  if (ReadsGradients(action)) fits = fits && FitsStep(proposal, spec, world_size);
+  if (action == Action::kLoadState) fits = fits && proposal.steps.size() == spec.tensors.size();
   if (fits) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat(NameOf(proposal.action), ": its arguments do not fit its tensors"));
@@ -74,41 +89,62 @@ absl::Status CheckProposal(const Proposal& proposal, const RouteSpec& spec, int 
 
 absl::Status CheckAgreement(std::span<const Proposal> proposals,
                             std::span<const RouteSpec* const> specs) {
-  const Proposal& first = proposals[0];
-  for (int rank = 1; rank < std::ssize(proposals); ++rank) {
+  const int speaker = Speaker(proposals);
+  const Proposal& first = proposals[speaker];
+  for (int rank = 0; rank < std::ssize(proposals); ++rank) {
     const Proposal& other = proposals[rank];
+    if (rank == speaker) continue;
     if (other.action != first.action || other.name != first.name) {
       return absl::InvalidArgumentError(
-          BothSides("the next operation", 0, Title(first), rank, Title(other)) +
+          BothSides("the next operation", speaker, first.Title(), rank, other.Title()) +
           ". Every rank must run the same operations in the same order.");
     }
+    if (other.idle && other.route == first.route) continue;
     const std::optional<std::string> difference =
-        other.route == first.route ? DescribeDifference(first, rank, other)
-                                   : DescribeDifference(0, *specs[0], rank, *specs[rank]);
+        other.route == first.route
+            ? DescribeDifference(speaker, first, rank, other)
+            : DescribeDifference(speaker, *specs[speaker], rank, *specs[rank]);
     if (difference) {
       return absl::InvalidArgumentError(
-          absl::StrCat(Title(first), ": ", *difference, ". It must be the same on every rank."));
+          absl::StrCat(first.Title(), ": ", *difference, ". It must be the same on every rank."));
     }
     const auto [sample, _] = std::ranges::mismatch(first.samples, other.samples, {},
                                                    &WeightSample::bytes, &WeightSample::bytes);
-    if (sample != first.samples.end()) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          Title(first), ": the weights of tensor ", sample->tensor,
-          " differ between rank 0 and rank ", rank,
-          ". Load or edit weights alike on every rank, or before building the optimizer."));
+    if (first.action == Action::kStep && sample != first.samples.end()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(first.Title(), ": ", Drift(*specs[speaker], sample->tensor, speaker, rank)));
     }
   }
   return absl::OkStatus();
 }
 
-std::vector<uint8_t> ActiveTensors(std::span<const Proposal> proposals, const RouteSpec& spec) {
-  const bool step = proposals[0].action == Action::kStep;
-  std::vector<uint8_t> active(spec.tensors.size(), step ? 0 : 1);
-  if (!step) return active;
-  for (const Proposal& proposal : proposals) {
+int Speaker(std::span<const Proposal> proposals) {
+  return static_cast<int>(
+      (std::ranges::find(proposals, false, &Proposal::idle) - proposals.begin()) %
+      std::ssize(proposals));
+}
+
+std::vector<uint8_t> ActiveTensors(std::span<const Proposal> proposals) {
+  std::vector<uint8_t> active = proposals[0].present;
+  for (const Proposal& proposal : proposals.subspan(1)) {
     for (size_t t = 0; t < active.size(); ++t) active[t] |= proposal.present[t];
   }
   return active;
+}
+
+std::string DescribeDrift(std::span<const std::vector<uint64_t>> checksums, const Shard& shard,
+                          const RouteSpec& spec) {
+  int first = -1;
+  for (int rank = 0; rank < std::ssize(checksums); ++rank) {
+    if (checksums[rank].size() != shard.size()) continue;
+    if (first < 0) first = rank;
+    const auto [own, _] = std::ranges::mismatch(checksums[rank], checksums[first]);
+    if (own == checksums[rank].end()) continue;
+    return absl::StrCat(NameOf(Action::kStep), ": ",
+                        Drift(spec, shard[own - checksums[rank].begin()].tensor, first, rank),
+                        " This step was taken from a mixture of the ranks' weights.");
+  }
+  return "";
 }
 
 }  // namespace gradweld

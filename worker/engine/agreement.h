@@ -15,7 +15,14 @@ absl::Status CheckProposal(const Proposal& proposal, const RouteSpec& spec, int 
 absl::Status CheckAgreement(std::span<const Proposal> proposals,
                             std::span<const RouteSpec* const> specs);
 
-// Which tensors take part: in a step, those that have a gradient on any rank; otherwise all.
-std::vector<uint8_t> ActiveTensors(std::span<const Proposal> proposals, const RouteSpec& spec);
+// The rank whose settings count: the first that is not idle, or else rank 0.
+int Speaker(std::span<const Proposal> proposals);
+
+// Which tensors take part: those that are present on any rank.
+std::vector<uint8_t> ActiveTensors(std::span<const Proposal> proposals);
+
+// Says where ranks' checksums of a shard's slices differ, if they do. An idle rank has none.
+std::string DescribeDrift(std::span<const std::vector<uint64_t>> checksums, const Shard& shard,
+                          const RouteSpec& spec);
 
 }  // namespace gradweld

@@ -1,5 +1,8 @@
 #include "worker/engine/execution.h"
 
+#include "common/transport/message.h"
+#include "worker/engine/agreement.h"
+
 namespace gradweld {
 
 Execution::Execution(Workbench& bench, RankLinks& links, const LaneRoute& route,
@@ -8,10 +11,10 @@ Execution::Execution(Workbench& bench, RankLinks& links, const LaneRoute& route,
       links_(links),
       route_(route),
       proposals_(proposals),
-      agreed_(proposals[0]),
+      agreed_(proposals[Speaker(proposals)]),
       verdict_(verdict),
-      direct_(proposals.size() == 1 && !(agreed_.clips && route.spec().keeps_sum)),
-      keeps_sum_(agreed_.clips && !direct_),
+      keeps_sum_(!verdict.phases.back().inputs),
+      direct_(proposals.size() == 1 && !keeps_sum_),
       views_(proposals.size()) {
   if (const int lender = links.Lender(); lender >= 0) local_ = proposals[lender].local;
   for (const Proposal& proposal : proposals) sums_.factors.push_back(1 / proposal.loss_scale);
@@ -21,14 +24,21 @@ Execution::Execution(Workbench& bench, RankLinks& links, const LaneRoute& route,
 
 Task Execution::Run() {
   if (links_.Lender() >= 0) GW_CO_TRY(bench_.device().Adopt(local_.cuda_stream));
-  for (const Phase phase : PhasesOf(agreed_, route_.spec())) {
+  const Bytes squares = BytesOf(&bench_.ledger()->squares);
+  if (agreed_.action == Action::kMeasure) {
+    GW_CO_TRY(co_await RunPhase(verdict_.phases[0]));
+    GW_CO_TRY(LostRank(0, co_await Send(links_[0].tensors(), squares)));
+    co_return bench_.device().Copy(squares.data(), bench_.zero(), std::ssize(squares));
+  }
+  if (agreed_.measured) GW_CO_TRY(LostRank(0, co_await Receive(links_[0].tensors(), squares)));
+  for (const Phase phase : verdict_.phases) {
     if (phase.work == Phase::kUpdate) GW_CO_TRY(Decide());
     GW_CO_TRY(co_await RunPhase(phase));
     if (phase.work == Phase::kPrepare && route_.route->InvolvedLanes() > 1) {
       GW_CO_TRY(co_await ExchangeSquares());
     }
   }
-  co_return absl::OkStatus();
+  co_return co_await Conclude();
 }
 
 Task Execution::RunPhase(Phase phase) {
@@ -95,9 +105,9 @@ absl::Status Execution::Compute(const Phase& phase, const std::vector<Part>& par
 }
 
 absl::Status Execution::Sum(SumTable::Output output, const std::vector<Part>& parts) {
-  float* scratch = nullptr;
+  std::byte* scratch = nullptr;
   if (output == SumTable::kScratch) {
-    GW_ASSIGN(scratch, bench_.Scratch(verdict_.chunk_elements));
+    GW_ASSIGN(scratch, bench_.Scratch(verdict_.chunk_elements * route_.widest_element));
   }
   sums_.output = output;
   sums_.squares = output == SumTable::kKept ? &bench_.ledger()->squares : nullptr;
@@ -105,7 +115,8 @@ absl::Status Execution::Sum(SumTable::Output output, const std::vector<Part>& pa
   for (const Part& part : parts) {
     void* out = nullptr;
     if (output == SumTable::kScratch) {
-      out = std::exchange(scratch, scratch + RoundUp(part.count, kPaddingElements));
+      out = std::exchange(scratch, scratch + RoundUp(part.count, kPaddingElements) *
+                                                 route_.store.slice(part.slice).element_bytes);
     } else if (keeps_sum_) {
       out = route_.store.At(route_.store.slice(part.slice).sum, part);
     }
@@ -126,6 +137,21 @@ Task Execution::ExchangeSquares() {
   co_return bench_.device().CopyNow(on_device, &squares, sizeof squares);
 }
 
+Task Execution::Conclude() {
+  if (route_.lane != 0 && !verdict_.compares) co_return absl::OkStatus();
+  std::vector<std::vector<uint64_t>> checksums(verdict_.compares ? links_.size() : 0);
+  for (int rank = 0; rank < std::ssize(checksums); ++rank) {
+    GW_CO_TRY(LostRank(rank, co_await ReceiveDecoded(links_[rank].host(), &checksums[rank])));
+  }
+  const std::string epilogue =
+      Encode(Epilogue{.skips = std::atomic_ref(*bench_.skips()).load(std::memory_order_relaxed),
+                      .drift = DescribeDrift(checksums, route_.shard(), route_.spec())});
+  for (int rank = 0; rank < links_.size(); ++rank) {
+    GW_CO_TRY(LostRank(rank, co_await SendMessage(links_[rank].host(), epilogue)));
+  }
+  co_return absl::OkStatus();
+}
+
 absl::Status Execution::Decide() {
   DecisionTable table{
       .terms = {.rule = route_.spec().rule,
@@ -135,13 +161,16 @@ absl::Status Execution::Decide() {
                 .unscale = direct_ ? sums_.factors[0] : 1,
                 .loss_scale_on_device = direct_ ? sums_.loss_scale : nullptr},
       .groups = agreed_.groups,
-      .ledger = bench_.ledger()};
+      .ledger = bench_.ledger(),
+      .skips = bench_.skips()};
   for (const Proposal& proposal : proposals_) table.terms.found_inf |= proposal.found_inf;
   const Shard& shard = route_.shard();
   table.rows.reserve(shard.size());
   for (int i = 0; i < std::ssize(shard); ++i) {
     if (verdict_.active[shard[i].tensor] == 0) continue;
-    table.rows.push_back({route_.store.slice(i).header, agreed_.group_of[shard[i].tensor]});
+    const SliceState& state = route_.store.slice(i);
+    table.rows.push_back(
+        {state.header, agreed_.group_of[shard[i].tensor], state.element_bytes == sizeof(double)});
   }
   return bench_.kernels().Decide(table);
 }

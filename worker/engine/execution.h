@@ -9,7 +9,7 @@
 
 namespace gradweld {
 
-// One lane's run of an agreed optimizer step. For each chunk of each
+// One lane's run of an agreed optimizer step or measurement. For each chunk of each
 // phase it borrows the ranks' bytes, calls a kernel on them, and sends the result on while that is
 // still in the cache.
 class Execution {
@@ -22,6 +22,7 @@ class Execution {
  private:
   Task RunPhase(Phase phase);
   Task ExchangeSquares();
+  Task Conclude();
 
   // Lists the pieces that each rank is about to send.
   void Expect(const Phase& phase, const std::vector<Part>& parts);
@@ -42,9 +43,9 @@ class Execution {
   const std::span<const Proposal> proposals_;
   const Proposal& agreed_;
   const Verdict& verdict_;
+  const bool keeps_sum_;
   // One rank's gradients need no sum, and go to the update kernel as they are.
   const bool direct_;
-  const bool keeps_sum_;
   LocalHandles local_;
 
   // For the current chunk.

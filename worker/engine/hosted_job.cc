@@ -56,12 +56,16 @@ absl::Status HostedJob::Accept(const LinkRequest& request, const LinkHost::MakeL
 
 absl::Status HostedJob::Install(Route route, int64_t neighbours_bytes) {
   const auto shared = std::make_shared<const Route>(std::move(route));
+  int64_t widest = sizeof(float);
+  for (int t = 0; t < std::ssize(shared->spec.tensors); ++t) {
+    widest = std::max(widest, shared->spec.PlaneElementBytes(t));
+  }
   std::vector<LaneRoute> parts;
   int64_t needed = neighbours_bytes;
   for (int lane = 0; lane < std::ssize(lanes_); ++lane) {
     const std::shared_ptr<const LaneRoute> base = Find(shared->base, lane);
     const LaneRoute& part = parts.emplace_back(
-        LaneRoute{shared, options_.first_lane + lane, base ? base->store : ShardStore()});
+        LaneRoute{shared, options_.first_lane + lane, base ? base->store : ShardStore(), widest});
     needed += part.store.BytesToExtend(part.spec(), part.shard());
   }
   if (needed > 0) {

@@ -64,7 +64,7 @@ Task Lane::Meet(int rank) {
   if (round_ != round) co_return absl::OkStatus();
   --waiting_;
   const Verdict refusal = Refusal(absl::UnavailableError(
-      absl::StrCat(NameOf(proposals_[rank].action), ": rank ", departed_,
+      absl::StrCat(proposals_[rank].Title(), ": rank ", departed_,
                    " has exited or was killed, and the others cannot go on without it")));
   co_return LostRank(rank, co_await Answer(rank, refusal));
 }
@@ -90,20 +90,33 @@ absl::StatusOr<std::shared_ptr<const LaneRoute>> Lane::Agree() const {
   return routes[0];
 }
 
+Verdict Lane::Accept(const LaneRoute& route) const {
+  const int speaker = Speaker(proposals_);
+  const Proposal& agreed = proposals_[speaker];
+  const int lender = links_.Lender();
+  const int nearest = lender >= 0 ? lender : index_ % links_.size();
+  Verdict verdict{.source = proposals_[nearest].idle ? speaker : nearest,
+                  .chunk_elements = links_.ChunkLimit(route.widest_element),
+
+                  .phases = PhasesOf(agreed, route.spec()),
+                  .clips = agreed.clips,
+                  .compares = agreed.action == Action::kStep && links_.size() > 1};
+  if (agreed.action == Action::kLoadState) {
+    verdict.chunk_elements = std::min(verdict.chunk_elements, kStateChunkElements);
+  }
+  if (agreed.action == Action::kMeet) {
+    for (const Proposal& proposal : proposals_) verdict.notes.push_back(proposal.note);
+  } else {
+    verdict.active = ActiveTensors(proposals_);
+  }
+  return verdict;
+}
+
 Task Lane::RunCollective() {
   const Stream::Busy busy(links_[0].host().stream());
   const Proposal& agreed = proposals_[0];
   const absl::StatusOr<std::shared_ptr<const LaneRoute>> route = Agree();
-  Verdict verdict = Refusal(route.status());
-  if (route.ok()) {
-    const int lender = links_.Lender();
-    verdict.source = lender >= 0 ? lender : index_ % links_.size();
-    verdict.chunk_elements = links_.ChunkLimit();
-    if (agreed.action == Action::kLoadState) {
-      verdict.chunk_elements = std::min(verdict.chunk_elements, kStateChunkElements);
-    }
-    verdict.active = ActiveTensors(proposals_, (*route)->spec());
-  }
+  const Verdict verdict = route.ok() ? Accept(**route) : Refusal(route.status());
   const std::string answer = Encode(verdict);
   for (int rank = 0; rank < links_.size(); ++rank) {
     GW_CO_TRY(LostRank(rank, co_await SendMessage(links_[rank].host(), answer)));
@@ -113,7 +126,7 @@ Task Lane::RunCollective() {
   if (agreed.action == Action::kLoadState) {
     const int source = verdict.source;
     co_return LostRank(source, co_await ReceiveState(*bench_, links_[source].host(), **route,
-                                                     verdict.chunk_elements, agreed.steps));
+                                                     verdict, agreed.steps));
   }
   Execution execution(*bench_, links_, **route, proposals_, verdict);
   co_return co_await execution.Run();
@@ -127,15 +140,21 @@ Task Lane::AnswerAlone(int rank, const Proposal& proposal) {
   if (proposal.action == Action::kReadReport) {
     StepReport& report = verdict.report;
     GW_CO_TRY(bench_->device().CopyNow(&report, &bench_->ledger()->report, sizeof report));
+    verdict.skips = *bench_->skips();
+    co_return co_await Answer(rank, verdict);
+  }
+  if (proposal.action == Action::kReadSteps) {
+    absl::StatusOr<std::vector<int64_t>> steps = ReadSteps(*bench_, **route);
+    GW_CO_TRY(steps.status());
+    verdict.steps = *std::move(steps);
     co_return co_await Answer(rank, verdict);
   }
   Link& link = links_[rank].host();
-  absl::StatusOr<std::vector<int64_t>> steps = ReadSteps(*bench_, **route);
-  GW_CO_TRY(steps.status());
-  verdict.steps = *std::move(steps);
-  verdict.chunk_elements = std::min(ChunkLimitOf(link), kStateChunkElements);
+  verdict.active = proposal.present;
+  verdict.chunk_elements =
+      std::min(ChunkLimitOf(link, (*route)->widest_element), kStateChunkElements);
   GW_CO_TRY(co_await Answer(rank, verdict));
-  co_return co_await SendState(*bench_, link, **route, verdict.chunk_elements);
+  co_return co_await SendState(*bench_, link, **route, verdict);
 }
 
 Task Lane::Answer(int rank, const Verdict& verdict) {

@@ -35,6 +35,7 @@ class Lane {
   Task Answer(int rank, const Verdict& verdict);
   absl::StatusOr<std::shared_ptr<const LaneRoute>> FindRoute(const Proposal& proposal) const;
   absl::StatusOr<std::shared_ptr<const LaneRoute>> Agree() const;
+  Verdict Accept(const LaneRoute& route) const;
 
   const int index_;
   const std::unique_ptr<Workbench> bench_;

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
-#include "common/core/dtype.h"
 
 namespace gradweld {
 
@@ -16,16 +15,19 @@ absl::Status LostRank(int rank, const absl::Status& cause) {
                    cause.message(), ")"));
 }
 
-int64_t ChunkLimitOf(const Link& link) { return link.window() / (2 * SizeOf(DType::kFloat32)); }
+int64_t ChunkLimitOf(const Link& link, int64_t element_bytes) {
+  return link.window() / (2 * element_bytes);
+}
 
 int RankLinks::Lender() const {
   const auto lender = std::ranges::find_if(links_, [](auto* link) { return link->host().lends(); });
   return lender == links_.end() ? -1 : static_cast<int>(lender - links_.begin());
 }
 
-int64_t RankLinks::ChunkLimit() const {
+int64_t RankLinks::ChunkLimit(int64_t element_bytes) const {
   int64_t limit = std::numeric_limits<int64_t>::max();
-  for (const TensorLink* link : links_) limit = std::min(limit, ChunkLimitOf(link->host()));
+  for (const TensorLink* link : links_)
+    limit = std::min(limit, ChunkLimitOf(link->host(), element_bytes));
   return limit;
 }
 

@@ -22,7 +22,7 @@ class RankLinks {
   // The rank whose memory this lane can borrow, or -1.
   int Lender() const;
   // The most elements that a chunk may have, with every Link's window in mind.
-  int64_t ChunkLimit() const;
+  int64_t ChunkLimit(int64_t element_bytes) const;
 
   // Repeats `attempt(rank)` until it has returned true once for each rank, so that no rank waits
   // for another. Fails when the Link of a rank that is not yet done fails. It also fails, without
@@ -35,6 +35,6 @@ class RankLinks {
 };
 
 // The most elements in a chunk whose gradients and weights fit `link`'s window.
-int64_t ChunkLimitOf(const Link& link);
+int64_t ChunkLimitOf(const Link& link, int64_t element_bytes);
 
 }  // namespace gradweld

@@ -13,10 +13,10 @@ inline constexpr int64_t kStateChunkElements = 1 << 20;
 
 absl::StatusOr<std::vector<int64_t>> ReadSteps(Workbench& bench, const LaneRoute& route);
 
-Task SendState(Workbench& bench, Link& link, const LaneRoute& route, int64_t chunk_elements);
+Task SendState(Workbench& bench, Link& link, const LaneRoute& route, const Verdict& verdict);
 
 // `steps` has each tensor's step count.
-Task ReceiveState(Workbench& bench, Link& link, const LaneRoute& route, int64_t chunk_elements,
+Task ReceiveState(Workbench& bench, Link& link, const LaneRoute& route, const Verdict& verdict,
                   const std::vector<int64_t>& steps);
 
 }  // namespace gradweld

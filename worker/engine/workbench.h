@@ -16,6 +16,7 @@ struct LaneRoute {
   std::shared_ptr<const Route> route;
   int lane = 0;
   ShardStore store;
+  int64_t widest_element = sizeof(float);  // In bytes, over the planes of all tensors.
 };
 
 // What a lane works with, from one operation to the next.
@@ -28,8 +29,13 @@ class Workbench {
   Counters& counters() const { return counters_; }
   Ledger* ledger() const { return ledger_.as<Ledger>(); }
 
+  // In device memory.
+  const ExactSum* zero() const { return &(ledger() + 1)->squares; }
+  // How many steps the kernels have skipped. Reading it does not wait for them.
+  uint64_t* skips() const { return skips_.as<uint64_t>(); }
+
   // Device memory for one chunk's sums. It lasts until the next call.
-  absl::StatusOr<float*> Scratch(int64_t elements);
+  absl::StatusOr<std::byte*> Scratch(int64_t size);
 
  private:
   explicit Workbench(Counters& counters) : counters_(counters), held_(counters.buffer_bytes) {}
@@ -37,7 +43,8 @@ class Workbench {
   Counters& counters_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Kernels> kernels_;
-  Buffer ledger_;
+  Buffer ledger_;  // And a second, which stays blank.
+  Buffer skips_;
   Buffer scratch_;
   Held held_;
 };

@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "common/core/exact_sum.h"
 #include "common/core/optimizer.h"
@@ -13,26 +14,38 @@
 namespace gradweld {
 
 // The scalars of one slice's update. They are worked out in double, as torch does.
+template <class Real>
 struct Coefficients {
-  bool skipped;
   bool nesterov;
-  float unscale;    // Removes the loss scale.
-  float clip;       // Negative to maximize.
-  float l2;         // Decay that is added to the gradient.
-  float shrink;     // Decoupled decay, as a factor on the weight.
-  float step_size;  // Negative, and with Adam's first bias correction.
-  float keep1;      // The first moment's weight in its next value,
-  float take1;      // and the gradient's.
-  float keep2;      // Likewise for the second moment.
-  float take2;
-  float root_correction;  // One over the root of Adam's second bias correction.
-  float eps;
+  Real unscale;    // Removes the loss scale.
+  Real clip;       // Negative to maximize.
+  Real l2;         // Decay that is added to the gradient.
+  Real shrink;     // Decoupled decay, as a factor on the weight.
+  Real step_size;  // Negative, and with Adam's first bias correction.
+  Real keep1;      // The first moment's weight in its next value,
+  Real take1;      // and the gradient's.
+  Real keep2;      // Likewise for the second moment.
+  Real take2;
+  Real root_correction;  // One over the root of Adam's second bias correction.
+  Real eps;
 };
 
 // Kept beside each slice's state.
 struct SliceHeader {
+  template <class Real>
+  GW_PORTABLE const Coefficients<Real>& For() const {
+    if constexpr (std::is_same_v<Real, double>) {
+      return wide;
+    } else {
+      return narrow;
+    }
+  }
+
+  // Adam's count. SGD's is 1 once it has stepped, and 2 once it has done so with momentum.
   int64_t steps;
-  Coefficients next;
+  bool skipped;
+  Coefficients<float> narrow;
+  Coefficients<double> wide;  // Instead, for float64 weights.
 };
 
 // Kept beside each lane's state.
@@ -61,44 +74,50 @@ GW_PORTABLE StepReport Judge(const StepTerms& terms, const ExactSum& squares) {
       terms.found_inf || (terms.found_inf_on_device != nullptr && *terms.found_inf_on_device != 0);
   StepReport report{.grad_norm = 0, .clip_factor = 1, .skipped = found_inf ? 1U : 0U};
   if (!terms.clips) return report;
-  report.grad_norm = static_cast<float>(sqrt(squares.Value()));
+  report.grad_norm = sqrt(squares.Value());
   if (report.grad_norm < INFINITY) {
-    report.clip_factor =
-        static_cast<float>(fmin(1., terms.max_grad_norm / (report.grad_norm + 1e-6)));
+    report.clip_factor = fmin(1., terms.max_grad_norm / (report.grad_norm + 1e-6));
   } else {
     report.skipped = 1;
   }
   return report;
 }
 
-// Counts the step, unless it is skipped, and sets the coefficients for it.
-GW_PORTABLE void Advance(const StepTerms& terms, const StepReport& report,
-                         const GroupOptions& group, SliceHeader& header) {
-  Coefficients& c = header.next;
-  c.skipped = report.skipped != 0;
-  if (c.skipped) return;
-  const bool decoupled = group.decoupled_weight_decay;
+template <class Real>
+GW_PORTABLE void CountStep(const StepTerms& terms, const StepReport& report,
+                           const GroupOptions& group, int64_t& steps, Coefficients<Real>& c) {
+  const bool decoupled = terms.rule == Rule::kAdam && group.decoupled_weight_decay;
   c.unscale = Unscale(terms.unscale, terms.loss_scale_on_device);
-  c.clip = group.maximize ? -report.clip_factor : report.clip_factor;
-  c.l2 = static_cast<float>(decoupled ? 0 : group.weight_decay);
-  c.shrink = static_cast<float>(decoupled ? 1 - group.lr * group.weight_decay : 1);
+  c.clip = static_cast<Real>(group.maximize ? -report.clip_factor : report.clip_factor);
+  c.l2 = static_cast<Real>(decoupled ? 0 : group.weight_decay);
+  c.shrink = static_cast<Real>(decoupled ? 1 - group.lr * group.weight_decay : 1);
   if (terms.rule == Rule::kSgd) {
-    // SGD counts only steps with momentum. The first seeds the buffer, which is still zero.
-    const bool seeds = group.momentum != 0 && header.steps++ == 0;
+    // The first step with momentum seeds the buffer, which is still zero.
+    const bool seeds = steps < 2;
+    if (seeds) steps = group.momentum != 0 ? 2 : 1;
     c.nesterov = group.nesterov;
-    c.step_size = static_cast<float>(-group.lr);
-    c.keep1 = static_cast<float>(group.momentum);
-    c.take1 = static_cast<float>(seeds ? 1 : 1 - group.dampening);
+    c.step_size = static_cast<Real>(-group.lr);
+    c.keep1 = static_cast<Real>(group.momentum);
+    c.take1 = static_cast<Real>(seeds ? 1 : 1 - group.dampening);
     return;
   }
-  const auto step = static_cast<double>(++header.steps);
-  c.step_size = static_cast<float>(-group.lr / (1 - pow(group.beta1, step)));
-  c.keep1 = static_cast<float>(group.beta1);
-  c.take1 = static_cast<float>(1 - group.beta1);
-  c.keep2 = static_cast<float>(group.beta2);
-  c.take2 = static_cast<float>(1 - group.beta2);
-  c.root_correction = static_cast<float>(1 / sqrt(1 - pow(group.beta2, step)));
-  c.eps = static_cast<float>(group.eps);
+  const auto step = static_cast<double>(++steps);
+  c.step_size = static_cast<Real>(-group.lr / (1 - pow(group.beta1, step)));
+  c.keep1 = static_cast<Real>(group.beta1);
+  c.take1 = static_cast<Real>(1 - group.beta1);
+  c.keep2 = static_cast<Real>(group.beta2);
+  c.take2 = static_cast<Real>(1 - group.beta2);
+  c.root_correction = static_cast<Real>(1 / sqrt(1 - pow(group.beta2, step)));
+  c.eps = static_cast<Real>(group.eps);
+}
+
+// Counts the step, unless it is skipped, and sets the coefficients for it.
+GW_PORTABLE void Advance(const StepTerms& terms, const StepReport& report,
+                         const GroupOptions& group, bool wide, SliceHeader& header) {
+  header.skipped = report.skipped != 0;
+  if (header.skipped) return;
+  wide ? CountStep(terms, report, group, header.steps, header.wide)
+       : CountStep(terms, report, group, header.steps, header.narrow);
 }
 
 }  // namespace gradweld

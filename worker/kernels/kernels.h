@@ -15,7 +15,7 @@ class Kernels {
   virtual ~Kernels() = default;
 
   virtual absl::Status Sum(const SumTable& table) = 0;
-  // Writes the ledger's report, clears its squares, and advances each row's header.
+  // Writes the ledger's report, clears its squares, counts a skip, and advances each row's header.
   virtual absl::Status Decide(const DecisionTable& table) = 0;
   // Makes one trip through gradient, weight and state, as each row's header says.
   virtual absl::Status Update(const std::vector<UpdateRow>& rows) = 0;

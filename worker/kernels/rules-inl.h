@@ -1,20 +1,21 @@
-// The optimizers' arithmetic, written once for Highway's vectors and for CUDA's floats.
+// The optimizers' arithmetic, written once for Highway's vectors and for CUDA's scalars.
 //
 // This has no include guard, because it is compiled once for each instruction set. Include it
 // inside a namespace, after worker/kernels/decision.h and after defining:
 //   GW_RULE   the attributes of an inline function
-//   V         one or more floats
-//   Splat(float), and Mul, Div, Sub, MulAdd, Sqrt and Max on V. MulAdd(a, b, c) is a * b + c.
+//   Splat     which makes a V, one or more lanes, of a float and of a double
+//   Mul, Div, Sub, MulAdd, Sqrt and Max on both kinds of V. MulAdd(a, b, c) is a * b + c.
 //   WhereEqual(a, b, yes, no)
 
 // The trainer's weight is the truth: a master copy stands only where it still rounds to it.
+template <class V>
 GW_RULE V RefreshMaster(V master, V rounded_master, V weight) {
   return WhereEqual(rounded_master, weight, master, weight);
 }
 
 // Updates a weight and its moments. Moments that the variant does not have are left alone.
-template <Variant kVariant>
-GW_RULE void ApplyRule(const Coefficients& c, V gradient, V& weight, V& first, V& second,
+template <Variant kVariant, class Real, class V>
+GW_RULE void ApplyRule(const Coefficients<Real>& c, V gradient, V& weight, V& first, V& second,
                        V& largest_second) {
   V g = Mul(Mul(gradient, Splat(c.unscale)), Splat(c.clip));
   if (c.l2 != 0) g = MulAdd(Splat(c.l2), weight, g);
@@ -37,6 +38,17 @@ GW_RULE void ApplyRule(const Coefficients& c, V gradient, V& weight, V& first, V
 }
 
 // A sum starts from -0, the one value that leaves every term as it is.
-GW_RULE V EmptySum() { return Splat(-0.0F); }
-GW_RULE V AddTerm(V sum, V term, float factor) { return MulAdd(term, Splat(factor), sum); }
-GW_RULE V FinishSum(V sum, float divisor) { return divisor == 1 ? sum : Div(sum, Splat(divisor)); }
+template <class Real>
+GW_RULE auto EmptySum() {
+  return Splat(static_cast<Real>(-0.0));
+}
+
+template <class Real, class V>
+GW_RULE V AddTerm(V sum, V term, Real factor) {
+  return MulAdd(term, Splat(factor), sum);
+}
+
+template <class Real, class V>
+GW_RULE V FinishSum(V sum, Real divisor) {
+  return divisor == 1 ? sum : Div(sum, Splat(divisor));
+}

@@ -19,11 +19,12 @@ struct SumRow {
   DType type;  // Of the terms.
 };
 
-// out = (the sum of each rank's term times its factor, in rank order) / divisor, in float32.
+// out = (the sum of each rank's term times its factor, in rank order) / divisor, in the terms'
+// PrecisionOf.
 struct SumTable {
   enum Output : uint8_t {
-    kScratch,  // Float32 state that is about to be read.
-    kKept,     // Float32 state that will have left the cache before it is read.
+    kScratch,  // State that is about to be read.
+    kKept,     // State that will have left the cache before it is read.
   };
 
   std::vector<SumRow> rows;
@@ -38,6 +39,7 @@ struct SumTable {
 struct DecisionRow {
   SliceHeader* header;
   int32_t group;
+  bool wide = false;  // Its weights are float64.
 };
 
 struct DecisionTable {
@@ -45,13 +47,15 @@ struct DecisionTable {
   std::vector<GroupOptions> groups;
   std::vector<DecisionRow> rows;  // The slices that take part in the step.
   Ledger* ledger = nullptr;
+  uint64_t* skips =
+      nullptr;  // Counts skipped steps. It is in staging memory, where the host sees it.
 };
 
 // Which loop a row needs.
 struct UpdateKind {
   Variant variant;
   DType type;   // Of the weight.
-  bool summed;  // The gradient is a float32 sum, rather than of the weight's type.
+  bool summed;  // The gradient is a sum, in full precision, rather than of the weight's type.
 
   bool operator==(const UpdateKind&) const = default;
 };
@@ -60,13 +64,13 @@ struct UpdateRow {
   const SliceHeader* header;
   const void* gradient;
   void* weight;
-  float* planes[kPlanes];
+  void* planes[kPlanes];
   int64_t count;
   UpdateKind kind;
 };
 
 // Calls `update.operator()<variant, Weight, Gradient>()` with the caller's types for the formats.
-template <class Float32, class BFloat16, class Float16, class Update>
+template <class Float64, class Float32, class BFloat16, class Float16, class Update>
 void DispatchUpdate(UpdateKind kind, Update update) {
   const auto by_variant = [&]<class Weight, class Gradient>() {
     switch (kind.variant) {
@@ -84,6 +88,7 @@ void DispatchUpdate(UpdateKind kind, Update update) {
     kind.summed ? by_variant.template operator()<Weight, Float32>()
                 : by_variant.template operator()<Weight, Weight>();
   };
+  if (kind.type == DType::kFloat64) by_variant.template operator()<Float64, Float64>();
   if (kind.type == DType::kFloat32) by_variant.template operator()<Float32, Float32>();
   if (kind.type == DType::kBFloat16) by_gradient.template operator()<BFloat16>();
   if (kind.type == DType::kFloat16) by_gradient.template operator()<Float16>();

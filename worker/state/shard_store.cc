@@ -3,7 +3,6 @@
 namespace gradweld {
 namespace {
 
-constexpr int64_t kFloat = sizeof(float);
 constexpr int kSumPlane = kPlanes;
 // What a GPU's warp loads at once. Planes that straddle this boundary are several percent slower.
 constexpr int64_t kWarpBytes = 512;
@@ -13,7 +12,7 @@ constexpr int64_t kWarpBytes = 512;
 // `place(slice, plane, offset)`, and returns the size.
 template <class Place>
 int64_t LayOut(const RouteSpec& spec, const Shard& shard, size_t first, Place place) {
-  constexpr int64_t kAlignment = kPaddingElements * kFloat;
+  constexpr int64_t kAlignment = kPaddingElements * sizeof(float);
   int64_t at =
       RoundUp(static_cast<int64_t>((shard.size() - first) * sizeof(SliceHeader)), kAlignment);
   for (int plane = 0; plane <= kSumPlane; ++plane) {
@@ -21,7 +20,7 @@ int64_t LayOut(const RouteSpec& spec, const Shard& shard, size_t first, Place pl
       if (plane == kSumPlane ? !spec.keeps_sum : !spec.HasPlane(shard[i].tensor, plane)) continue;
       if (shard[i].count >= kBlockElements) at = RoundUp(at, kWarpBytes);
       place(i, plane, at);
-      at += RoundUp(shard[i].count * kFloat, kAlignment);
+      at += RoundUp(shard[i].count, kPaddingElements) * spec.PlaneElementBytes(shard[i].tensor);
     }
   }
   return at;
@@ -39,12 +38,13 @@ absl::StatusOr<ShardStore> ShardStore::Extend(const RouteSpec& spec, const Shard
   ShardStore store = *this;
   store.buffers_.push_back(buffer);
   for (size_t i = slices_.size(); i < shard.size(); ++i) {
-    store.slices_.push_back({.header = buffer.as<SliceHeader>() + (i - slices_.size())});
-    store.begins_.push_back(shard[i].begin);
+    store.slices_.push_back({.header = buffer.as<SliceHeader>() + (i - slices_.size()),
+                             .begin = shard[i].begin,
+                             .element_bytes = spec.PlaneElementBytes(shard[i].tensor)});
   }
   LayOut(spec, shard, slices_.size(), [&](size_t i, int plane, int64_t offset) {
     SliceState& state = store.slices_[i];
-    (plane == kSumPlane ? state.sum : state.planes[plane]) = buffer.as<float>() + offset / kFloat;
+    (plane == kSumPlane ? state.sum : state.planes[plane]) = buffer.data() + offset;
   });
   return store;
 }
@@ -56,12 +56,12 @@ int64_t ShardStore::bytes() const {
 }
 
 absl::Status ShardStore::Read(Device& device, int plane, const Part& part, void* to) const {
-  return device.Copy(to, At(slices_[part.slice].planes[plane], part), part.count * kFloat);
+  return device.Copy(to, At(slices_[part.slice].planes[plane], part), BytesOf(part));
 }
 
 absl::Status ShardStore::Write(Device& device, int plane, const Part& part,
                                const void* from) const {
-  return device.Copy(At(slices_[part.slice].planes[plane], part), from, part.count * kFloat);
+  return device.Copy(At(slices_[part.slice].planes[plane], part), from, BytesOf(part));
 }
 
 absl::Status ShardStore::ReadSteps(Device& device, int slice, int64_t* to) const {

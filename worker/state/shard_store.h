@@ -13,8 +13,10 @@ namespace gradweld {
 // Where one slice's state is, in device memory. What it does not have is null.
 struct SliceState {
   SliceHeader* header = nullptr;
-  std::array<float*, kPlanes> planes{};
-  float* sum = nullptr;
+  std::array<std::byte*, kPlanes> planes{};
+  std::byte* sum = nullptr;
+  int64_t begin = 0;
+  int64_t element_bytes = 0;
 };
 
 // The optimizer state of one shard. It starts at zero. Copies share the state.
@@ -37,13 +39,14 @@ class ShardStore {
   absl::Status WriteSteps(Device& device, int slice, const int64_t* from) const;
 
   // A part's place in one of its slice's planes, or in its sum.
-  float* At(float* plane, const Part& part) const {
-    return plane == nullptr ? nullptr : plane + (part.begin - begins_[part.slice]);
+  std::byte* At(std::byte* plane, const Part& part) const {
+    const SliceState& state = slices_[part.slice];
+    return plane == nullptr ? nullptr : plane + (part.begin - state.begin) * state.element_bytes;
   }
+  int64_t BytesOf(const Part& part) const { return part.count * slices_[part.slice].element_bytes; }
 
  private:
   std::vector<SliceState> slices_;
-  std::vector<int64_t> begins_;
   std::vector<Buffer> buffers_;
 };
 

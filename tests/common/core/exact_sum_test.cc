@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numbers>
 #include <random>
 #include <vector>
 
@@ -10,27 +11,27 @@
 namespace gradweld {
 namespace {
 
-double SumOf(const std::vector<float>& values) {
+double SumOf(const std::vector<double>& values) {
   ExactSum sum{};
-  for (const float value : values) sum.Add(value);
+  for (const double value : values) sum.Add(value);
   return sum.Value();
 }
 
 TEST(ExactSum, HoldsEveryMagnitudeExactly) {
-  for (int exponent = -149; exponent < 127; ++exponent) {
-    const float value = std::ldexp(1.2345678F, exponent);
-    EXPECT_EQ(SumOf({value, value, value}), 3.0 * value) << exponent;
+  for (int exponent = -1074; exponent < 1021; ++exponent) {
+    const double value = std::ldexp(std::numbers::sqrt2, exponent);
+    EXPECT_EQ(SumOf({value, value, value, value}), 4 * value) << exponent;
   }
 }
 
 TEST(ExactSum, IgnoresOrderAndGrouping) {
   std::mt19937 random(1);
-  std::vector<float> values(10000);
-  for (float& value : values) value = std::lognormal_distribution<float>(0, 8)(random);
+  std::vector<double> values(10000);
+  for (double& value : values) value = std::lognormal_distribution<double>(0, 8)(random);
   const double whole = SumOf(values);
   std::ranges::shuffle(values, random);
   std::vector<ExactSum> parts(7, ExactSum{});
-  for (const float value : values) parts[random() % parts.size()].Add(value);
+  for (const double value : values) parts[random() % parts.size()].Add(value);
   ExactSum total{};
   for (const ExactSum& part : parts) total.Add(part);
   EXPECT_EQ(total.Value(), whole);

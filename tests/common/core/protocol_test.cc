@@ -7,11 +7,11 @@ namespace {
 
 const Proposal kStep{.action = Action::kStep,
                      .route = 7,
+                     .present = {1, 0, 1},
                      .clips = true,
                      .max_grad_norm = 0.5,
                      .groups = {{.lr = 0.1, .amsgrad = true}, {.momentum = 0.9}},
-                     .group_of = {1, -1, 0},
-                     .present = {1, 0, 1}};
+                     .group_of = {1, -1, 0}};
 
 TEST(Protocol, AProposalSurvivesEncoding) {
   Proposal decoded;

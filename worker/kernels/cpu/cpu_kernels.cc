@@ -46,8 +46,9 @@ class CpuKernels final : public Kernels {
   absl::Status Decide(const DecisionTable& table) override {
     Ledger& ledger = *table.ledger;
     ledger = {.squares = {}, .report = Judge(table.terms, ledger.squares)};
+    if (ledger.report.skipped != 0) ++*table.skips;
     for (const DecisionRow& row : table.rows) {
-      Advance(table.terms, ledger.report, table.groups[row.group], *row.header);
+      Advance(table.terms, ledger.report, table.groups[row.group], row.wide, *row.header);
     }
     return absl::OkStatus();
   }

@@ -1,7 +1,5 @@
 // Kernels::Sum for one Highway target. Included inside that target's namespace.
 
-inline constexpr int kVectorsPerRound = kPaddingElements / kLanes;
-
 struct Term {
   const void* data;
   float factor;
@@ -13,12 +11,16 @@ struct Term {
 template <class Format, class Terms>
 struct RowSum {
   using Element = typename Format::Element;
+  using Exact = Precision<Format>;
+  using Real = typename Exact::Element;
+  using Vector = typename Exact::Vector;
+  static constexpr int kVectorsPerRound = kPaddingElements / Exact::kWidth;
 
   HWY_INLINE void Run(ExactSum* total) const {
     for (int64_t begin = 0; begin < row.count; begin += kBlockElements) {
       const int64_t end = std::min(row.count, begin + kBlockElements);
-      V squares[kVectorsPerRound];
-      for (V& square : squares) square = Splat(0);
+      Vector squares[kVectorsPerRound];
+      for (Vector& square : squares) square = Splat(Real{0});
       int64_t at = begin;
       for (; at + kPaddingElements <= end; at += kPaddingElements) Round<false>(at, squares);
       if (at < end) Round<true>(at, squares);
@@ -27,9 +29,9 @@ struct RowSum {
   }
 
   template <bool kTail>
-  HWY_INLINE void Round(int64_t at, V* squares) const {
-    V sums[kVectorsPerRound];
-    for (V& sum : sums) sum = EmptySum();
+  HWY_INLINE void Round(int64_t at, Vector* squares) const {
+    Vector sums[kVectorsPerRound];
+    for (Vector& sum : sums) sum = EmptySum<Real>();
     for (const Term& term : terms) {
       const Element* from = static_cast<const Element*>(term.data) + at;
       if constexpr (kTail) {
@@ -46,26 +48,26 @@ struct RowSum {
     if (row.out != nullptr) Write(sums, at);
   }
 
-  static HWY_INLINE void Accumulate(const Element* term, float factor, V* sums) {
+  static HWY_INLINE void Accumulate(const Element* term, Real factor, Vector* sums) {
     for (int k = 0; k < kVectorsPerRound; ++k) {
-      sums[k] = AddTerm(sums[k], Format::Load(term + k * kLanes), factor);
+      sums[k] = AddTerm(sums[k], Format::Load(term + k * Exact::kWidth), factor);
     }
   }
 
-  HWY_INLINE void Write(const V* sums, int64_t at) const {
-    float* out = static_cast<float*>(row.out) + at;
+  HWY_INLINE void Write(const Vector* sums, int64_t at) const {
+    Real* out = static_cast<Real*>(row.out) + at;
     for (int k = 0; k < kVectorsPerRound; ++k) {
       if (output == SumTable::kKept) {
-        hn::Stream(sums[k], D(), out + k * kLanes);
+        hn::Stream(sums[k], typename Exact::Tag(), out + k * Exact::kWidth);
       } else {
-        hn::Store(sums[k], D(), out + k * kLanes);
+        hn::Store(sums[k], typename Exact::Tag(), out + k * Exact::kWidth);
       }
     }
   }
 
-  static HWY_INLINE float Fold(const V* squares) {
-    float parts[kPaddingElements];
-    for (int k = 0; k < kVectorsPerRound; ++k) Float32::Store(squares[k], parts + k * kLanes);
+  static HWY_INLINE Real Fold(const Vector* squares) {
+    Real parts[kPaddingElements];
+    for (int k = 0; k < kVectorsPerRound; ++k) Exact::Store(squares[k], parts + k * Exact::kWidth);
 #pragma GCC unroll 5
     for (int half = kPaddingElements / 2; half > 0; half /= 2) {
       for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
@@ -75,7 +77,7 @@ struct RowSum {
 
   SumRow row;
   Terms terms;
-  float divisor;
+  Real divisor;
   SumTable::Output output;
 };
 
@@ -99,6 +101,7 @@ inline void SumRows(const SumTable& table) {
     for (const float factor : table.factors) {
       if (const void* term = *data++) terms.push_back({term, Unscale(factor, table.loss_scale)});
     }
+    if (row.type == DType::kFloat64) SumRowOf<Float64>(table, row, terms);
     if (row.type == DType::kFloat32) SumRowOf<Float32>(table, row, terms);
     if (row.type == DType::kBFloat16) SumRowOf<BFloat16>(table, row, terms);
     if (row.type == DType::kFloat16) SumRowOf<Float16>(table, row, terms);

@@ -1,5 +1,5 @@
-// Loads and stores that widen to float32 and narrow from it, for one Highway target. Like
-// rules-inl.h, this is included inside each target's namespace.
+// Loads and stores that widen to the precision of the arithmetic and narrow from it, for one
+// Highway target. Like rules-inl.h, this is included inside each target's namespace.
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -10,15 +10,28 @@ using HalfWords = hn::Rebind<uint16_t, D>;
 inline constexpr int64_t kLanes = hn::MaxLanes(D());
 
 HWY_INLINE V Splat(float value) { return hn::Set(D(), value); }
+HWY_INLINE auto Splat(double value) { return hn::Set(hn::ScalableTag<double>(), value); }
 HWY_INLINE V WhereEqual(V a, V b, V yes, V no) { return hn::IfThenElse(hn::Eq(a, b), yes, no); }
 
-// Each format has Element, Load, Store, and Round, which is a Store followed by a Load. Narrowing
-// rounds to nearest even, as torch does.
-struct Float32 {
-  using Element = float;
-  static HWY_INLINE V Load(const Element* from) { return hn::LoadU(D(), from); }
-  static HWY_INLINE void Store(V value, Element* to) { hn::StoreU(value, D(), to); }
+// Each format has Element, Load and Store, and the 16-bit ones Round, which is a Store followed by
+// a Load. Narrowing rounds to nearest even, as torch does.
+template <class Real>
+struct Native {
+  using Element = Real;
+  using Tag = hn::ScalableTag<Real>;
+  using Vector = hn::Vec<Tag>;
+  static constexpr int64_t kWidth = hn::MaxLanes(Tag());
+
+  static HWY_INLINE Vector Load(const Element* from) { return hn::LoadU(Tag(), from); }
+  static HWY_INLINE void Store(Vector value, Element* to) { hn::StoreU(value, Tag(), to); }
 };
+
+using Float32 = Native<float>;
+using Float64 = Native<double>;
+
+// The format of a format's state and arithmetic.
+template <class Format>
+using Precision = std::conditional_t<std::is_same_v<Format, Float64>, Float64, Float32>;
 
 // Highway's own conversion truncates.
 struct BFloat16 {
@@ -56,7 +69,9 @@ struct Float16 {
   static HWY_INLINE void Store(V value, Element* to) {
     *to = static_cast<Element>(hn::GetLane(value));
   }
-  static HWY_INLINE V Round(V value) { return Splat(static_cast<Element>(hn::GetLane(value))); }
+  static HWY_INLINE V Round(V value) {
+    return Splat(static_cast<float>(static_cast<Element>(hn::GetLane(value))));
+  }
 };
 #else
 struct Float16 {

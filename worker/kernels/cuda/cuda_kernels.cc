@@ -44,7 +44,8 @@ class CudaKernels final : public Kernels {
                                                   .groups = static_cast<const GroupOptions*>(at[0]),
                                                   .rows = static_cast<const DecisionRow*>(at[1]),
                                                   .count = static_cast<int>(table.rows.size()),
-                                                  .ledger = table.ledger},
+                                                  .ledger = table.ledger,
+                                                  .skips = table.skips},
                                                  device_.stream()));
   }
 

@@ -1,9 +1,11 @@
 #pragma once
 
-// What the CUDA kernels share: the rules on single floats, and wide loads and stores.
+// What the CUDA kernels share: the rules on single numbers, and wide loads and stores.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+
+#include <type_traits>
 
 #include "worker/kernels/cuda/launches.h"
 
@@ -11,15 +13,31 @@ namespace gradweld::cuda {
 
 #define GW_RULE __device__ __forceinline__
 
-using V = float;
-GW_RULE V Splat(float value) { return value; }
-GW_RULE V Mul(V a, V b) { return __fmul_rn(a, b); }
-GW_RULE V Div(V a, V b) { return __fdiv_rn(a, b); }
-GW_RULE V Sub(V a, V b) { return __fsub_rn(a, b); }
-GW_RULE V MulAdd(V a, V b, V c) { return __fmaf_rn(a, b, c); }
-GW_RULE V Sqrt(V a) { return __fsqrt_rn(a); }
-GW_RULE V Max(V a, V b) { return a > b ? a : b; }
-GW_RULE V WhereEqual(V a, V b, V yes, V no) { return a == b ? yes : no; }
+// The type of a type's state and arithmetic.
+template <class T>
+using Precision = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+GW_RULE float Mul(float a, float b) { return __fmul_rn(a, b); }
+GW_RULE float Div(float a, float b) { return __fdiv_rn(a, b); }
+GW_RULE float Sub(float a, float b) { return __fsub_rn(a, b); }
+GW_RULE float MulAdd(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+GW_RULE float Sqrt(float a) { return __fsqrt_rn(a); }
+GW_RULE double Mul(double a, double b) { return __dmul_rn(a, b); }
+GW_RULE double Div(double a, double b) { return __ddiv_rn(a, b); }
+GW_RULE double Sub(double a, double b) { return __dsub_rn(a, b); }
+GW_RULE double MulAdd(double a, double b, double c) { return __fma_rn(a, b, c); }
+GW_RULE double Sqrt(double a) { return __dsqrt_rn(a); }
+GW_RULE float WhereEqual(float a, float b, float yes, float no) { return a == b ? yes : no; }
+
+template <class V>
+GW_RULE V Splat(V value) {
+  return value;
+}
+
+template <class V>
+GW_RULE V Max(V a, V b) {
+  return a > b ? a : b;
+}
 
 #include "worker/kernels/rules-inl.h"
 

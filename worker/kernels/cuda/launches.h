@@ -35,6 +35,7 @@ struct DecisionArguments {
   const DecisionRow* rows;
   int count;
   Ledger* ledger;
+  uint64_t* skips;
 };
 
 cudaError_t LaunchSum(const SumArguments& arguments, cudaStream_t stream);

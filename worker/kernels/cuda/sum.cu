@@ -8,24 +8,24 @@ constexpr int kWarpsPerGroup = 8;
 constexpr int kDepth = 8;
 constexpr int kStride = kWarp * kQuad;
 
-template <bool kWhole>
-__device__ void Write(const float (&sums)[kQuad], void* out, int64_t at, int left) {
-  Quad<float> quad;
+template <bool kWhole, class Real>
+__device__ void Write(const Real (&sums)[kQuad], void* out, int64_t at, int left) {
+  Quad<Real> quad;
   for (int i = 0; i < kQuad; ++i) quad.at[i] = sums[i];
-  StoreQuad<kWhole>(quad, static_cast<float*>(out) + at, left);
+  StoreQuad<kWhole>(quad, static_cast<Real*>(out) + at, left);
 }
 
 // One warp sums one block, and each thread returns its part of the squares. Which thread takes
 // which element does not depend on alignment, so neither do the bits.
-template <bool kWhole, class T>
-GW_RULE float SumBlock(const SumArguments& a, const SumRow& row, const void* const* terms,
-                       int64_t begin, int count) {
-  constexpr int kLoads = kWhole ? kDepth : 1;
-  float squares = 0;
+template <bool kWhole, class T, class Real = Precision<T>>
+GW_RULE Real SumBlock(const SumArguments& a, const SumRow& row, const void* const* terms,
+                      int64_t begin, int count) {
+  constexpr int kLoads = !kWhole ? 1 : std::is_same_v<T, double> ? 2 : kDepth;
+  Real squares = 0;
   for (int first = threadIdx.x % kWarp * kQuad; first < count; first += kLoads * kStride) {
-    float sums[kLoads][kQuad];
+    Real sums[kLoads][kQuad];
     for (auto& quad : sums) {
-      for (float& sum : quad) sum = EmptySum();
+      for (Real& sum : quad) sum = EmptySum<Real>();
     }
     for (int rank = 0; rank < a.ranks; ++rank) {
       if (terms[rank] == nullptr) continue;
@@ -33,15 +33,16 @@ GW_RULE float SumBlock(const SumArguments& a, const SumRow& row, const void* con
       Quad<T> quads[kLoads];
       for (int k = 0; k < kLoads; ++k)
         quads[k] = LoadQuad<kWhole>(term + k * kStride, count - first);
-      const float factor = Unscale(a.factors[rank], a.loss_scale);
+      const Real factor = Unscale(a.factors[rank], a.loss_scale);
       for (int k = 0; k < kLoads; ++k) {
-        for (int i = 0; i < kQuad; ++i) sums[k][i] = AddTerm(sums[k][i], quads[k].at[i], factor);
+        for (int i = 0; i < kQuad; ++i)
+          sums[k][i] = AddTerm<Real, Real>(sums[k][i], quads[k].at[i], factor);
       }
     }
 #pragma unroll
     for (int k = 0; k < kLoads; ++k) {
-      for (float& sum : sums[k]) {
-        sum = FinishSum(sum, a.divisor);
+      for (Real& sum : sums[k]) {
+        sum = FinishSum<Real>(sum, a.divisor);
         squares = MulAdd(sum, sum, squares);
       }
       if (row.out == nullptr) continue;
@@ -53,15 +54,17 @@ GW_RULE float SumBlock(const SumArguments& a, const SumRow& row, const void* con
 }
 
 template <class T>
-GW_RULE float SumTyped(const SumArguments& a, const SumRow& row, const BlockPlace& place) {
+GW_RULE double SumTyped(const SumArguments& a, const SumRow& row, const BlockPlace& place) {
   const void* const* terms = a.terms + int64_t{place.row} * a.ranks;
   const auto count = static_cast<int>(min(row.count - place.begin, kBlockElements));
   bool whole = count % (kDepth * kStride) == 0 && IsQuadAligned(static_cast<const T*>(row.out));
   for (int rank = 0; rank < a.ranks; ++rank) {
     whole = whole && IsQuadAligned(static_cast<const T*>(terms[rank]));
   }
-  return whole ? SumBlock<true, T>(a, row, terms, place.begin, count)
-               : SumBlock<false, T>(a, row, terms, place.begin, count);
+  Precision<T> squares = whole ? SumBlock<true, T>(a, row, terms, place.begin, count)
+                               : SumBlock<false, T>(a, row, terms, place.begin, count);
+  for (int half = kWarp / 2; half > 0; half /= 2) squares += __shfl_xor_sync(~0U, squares, half);
+  return squares;
 }
 
 // With kOnlySquares the compiler knows that there is one rank and no output, and the registers that
@@ -79,11 +82,11 @@ __global__ void __launch_bounds__(kWarpsPerGroup* kWarp, kOnlySquares ? 4 : 1) S
     const BlockPlace place = Locate(a.index, block);
     SumRow row = a.rows[place.row];
     if (kOnlySquares) row.out = nullptr;
-    float squares = 0;
+    double squares = 0;
+    if (row.type == DType::kFloat64) squares = SumTyped<double>(a, row, place);
     if (row.type == DType::kFloat32) squares = SumTyped<float>(a, row, place);
     if (row.type == DType::kBFloat16) squares = SumTyped<__nv_bfloat16>(a, row, place);
     if (row.type == DType::kFloat16) squares = SumTyped<__half>(a, row, place);
-    for (int half = kWarp / 2; half > 0; half /= 2) squares += __shfl_xor_sync(~0U, squares, half);
     if (threadIdx.x % kWarp == 0) {
       gathered.Add(squares, [](ExactSum::Cell* cell, ExactSum::Cell n) { atomicAdd(cell, n); });
     }

@@ -1,0 +1,142 @@
+"""Takes an optimizer's steps, and keeps its job in line with whatever its groups have become."""
+
+import contextlib
+import dataclasses
+import math
+import time
+import warnings
+
+import torch
+from torch import Tensor
+
+from gradweld import _dtensors, _tensors
+from gradweld._rendezvous import PortableRanks
+from gradweld._shards import Groups, Shards, parameters_in
+from gradweld._state import State
+from gradweld.errors import Error, SkippedStepWarning
+
+_SECONDS_BETWEEN_WARNINGS = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class StepReport:
+    """What a step decided, the same on every rank."""
+
+    grad_norm: float | None
+    """Of the averaged, unscaled gradient before clipping. None without `max_grad_norm`."""
+    clip_factor: float
+    skipped: bool
+    """The norm was not finite, or GradScaler found an overflow, so nothing was changed."""
+
+
+class Stepper:
+    def __init__(self, rule: str, ranks: PortableRanks, max_grad_norm: float | None) -> None:
+        self.state = State(rule)
+        self.ranks, self.max_grad_norm = ranks, max_grad_norm
+        self._rule = rule
+        self._device = torch.device("cpu")
+        self._norm: _dtensors.GlobalNorm | None = None
+        self._settled_clipping: bool | None = None  # Whether `_norm` was looked for.
+        # Of jobs that have since been replaced.
+        self._earlier_report: StepReport | None = None
+        self._earlier_skips = 0
+        self._skips_warned_of, self._warned_at = 0, -math.inf
+
+    def connect(self, groups: Groups) -> None:
+        """The model may yet be moved, so the device is only a first guess."""
+        gpus = (p.device for p in parameters_in(groups) if p.is_cuda and p.requires_grad)
+        self._device = next(gpus, self._device)
+        self.shards()
+
+    def shards(self) -> Shards:
+        if self.state.shards is None:  # A copy of an optimizer connects when it is first used.
+            self.state.shards = Shards(self._rule, self._device, self.ranks.resolve())
+        return self.state.shards
+
+    def step(self, groups: Groups, scale: object, found_inf: object, idle: bool = False) -> None:
+        is_settled = self._settled_clipping == (self.max_grad_norm is not None)
+        if self.state.touched or not is_settled or not self._try(groups, scale, found_inf, idle):
+            self._hand_over(groups)
+            if not self._try(groups, scale, found_inf, idle, checked=True):
+                raise RuntimeError("the parameters changed in the middle of step()")
+        self._warn_of_skips()
+
+    def report(self) -> StepReport | None:
+        report = None if self.state.shards is None else self.state.shards.table.read_report()
+        if report is None:
+            return self._earlier_report
+        self._warn_of_skips()
+        return StepReport(*report)
+
+    def close(self) -> None:
+        if self.state.shards is not None:
+            with contextlib.suppress(Error):
+                self.state.shards.table.read_report()
+            self.state.shards.client.close()
+
+    def _try(
+        self, groups: Groups, scale: object, found_inf: object, idle: bool, checked: bool = False
+    ) -> bool:
+        shards = self.shards()
+        device, stream = shards.device, 0
+        if device.type == "cuda":
+            _refuse_capture()
+            stream = torch._C._cuda_getCurrentRawStream(device.index)
+        shards.step_counts = None
+        scalars = _scalar(scale, device), _scalar(found_inf, device)
+        limit = self.max_grad_norm
+        return shards.table.step(groups, limit, self._norm, *scalars, stream, idle, checked)
+
+    def _hand_over(self, groups: Groups) -> None:
+        """Makes the workers hold the current state of the current parameters."""
+        self._settled_clipping = None
+        shards, clips = self.shards(), self.max_grad_norm is not None
+        wanted = shards.wanted(groups, self.state.close_entries())
+        tensors = [_tensors.plain(p) for p in wanted]
+        device = _tensors.main_device(tensors, shards.device)
+        _tensors.check_writable(tensors)
+        if device.type == "cuda":
+            _refuse_capture()
+        # A norm over DTensors is measured first and applied after, so no sum is kept between.
+        keeps_sum = clips and not any(map(_dtensors.is_dtensor, wanted))
+        if reason := shards.misfit(wanted, device, keeps_sum):
+            # Ranks that see no such need are refused here, with the reason, and nothing is lost.
+            shards.table.meet(f"optimizer step that moves the state ({reason})")
+            report = self.report()
+            self.state.withdraw()
+            self._earlier_report, self._device = report, device
+            self._earlier_skips += shards.table.skips
+            shards = self.shards()
+            wanted = shards.wanted(groups, self.state.close_entries())
+        shards.hold(wanted, keeps_sum)
+        self.state.flush(shards)
+        self._norm = _dtensors.GlobalNorm.over(list(shards.held()), device) if clips else None
+        self._settled_clipping = clips
+
+    def _warn_of_skips(self) -> None:
+        skips = self._earlier_skips + self.shards().table.skips
+        if skips == self._skips_warned_of:
+            return
+        if time.monotonic() - self._warned_at < _SECONDS_BETWEEN_WARNINGS:
+            return
+        self._skips_warned_of, self._warned_at = skips, time.monotonic()
+        warnings.warn(
+            f"gradweld skipped an optimizer step because the gradient was not finite ({skips} so "
+            "far). That is normal now and then with GradScaler. This is said once a minute at most.",
+            SkippedStepWarning,
+            stacklevel=1,
+        )
+
+
+def _scalar(value: object, device: torch.device) -> Tensor | None:
+    if value is None:
+        return None
+    return _dtensors.local(torch.as_tensor(value, dtype=torch.float32, device=device))
+
+
+def _refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "gradweld's step() cannot be captured in a CUDA graph, since it reads the gradients' "
+            "addresses and the settings each time. Capture forward and backward alone."
+        )
