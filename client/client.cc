@@ -164,6 +164,7 @@ absl::StatusOr<Handle> Client::Start(Action action, std::shared_ptr<const Route>
   operation->outside_squares = request.outside_squares;
   Proposal& proposal = operation->proposal;
   proposal.local = request.local;
+  proposal.edited = request.edited;
   proposal.idle = request.idle;
   proposal.measured = action == Action::kStep && request.outside_squares != nullptr;
   proposal.clips = request.max_grad_norm.has_value();

@@ -23,6 +23,8 @@ struct StepRequest {
   LocalHandles local;
   // This rank has run out of data: it has no gradients, and the others' weights and settings count.
   bool idle = false;
+  // The weights were changed since the last step, so the ranks compare all of them.
+  bool edited = false;
   // For a norm that spans jobs of one rank each, in device memory. Measure writes one for each lane
   // that the Route involves, at the lane's index. Step then reads the total over all jobs.
   ExactSum* outside_squares = nullptr;

@@ -69,7 +69,7 @@ Task Port::Upload(const Operation& operation, Phase phase) {
     if (phase.inputs) Gather(route.spec, chunks.parts(), operation.inputs, &pieces);
     if (phase.updates() && is_source()) {
       Gather(route.spec, chunks.parts(), operation.values, &pieces);
-      GW_CO_TRY(AddChecksums(chunks.parts(), Pieces(pieces).last(chunks.parts().size())));
+      GW_CO_TRY(AddChecksums(chunks, Pieces(pieces).last(chunks.parts().size())));
     }
     if (!pieces.empty()) GW_CO_TRY(co_await Send(link_.tensors(), pieces));
   }
@@ -84,7 +84,7 @@ Task Port::Download(const Operation& operation, Phase phase) {
        chunks.Next();) {
     pieces.clear();
     Gather(route.spec, chunks.parts(), operation.values, &pieces);
-    if (!is_source()) GW_CO_TRY(AddChecksums(chunks.parts(), pieces));
+    if (!is_source()) GW_CO_TRY(AddChecksums(chunks, pieces));
     GW_CO_TRY(co_await Receive(link_.tensors(), pieces));
   }
   co_return absl::OkStatus();
@@ -102,7 +102,7 @@ Task Port::ExchangeSquares(Operation& operation) {
 }
 
 absl::Status Port::StartChecksums(const Operation& operation) {
-  const bool taken = verdict_.compares && !operation.proposal.idle;
+  const bool taken = verdict_.audit.period != 0 && !operation.proposal.idle;
   checksums_.assign(taken ? operation.route->shards[lane_].size() : 0, 0);
   const int64_t size = std::ssize(std::as_bytes(std::span(checksums_)));
   if (size == 0) return absl::OkStatus();
@@ -112,8 +112,9 @@ absl::Status Port::StartChecksums(const Operation& operation) {
   return device_->CopyNow(totals_.data(), checksums_.data(), size);
 }
 
-absl::Status Port::AddChecksums(const std::vector<Part>& parts, Pieces weights) {
-  if (checksums_.empty()) return absl::OkStatus();
+absl::Status Port::AddChecksums(const Chunks& chunks, Pieces weights) {
+  if (checksums_.empty() || !verdict_.audit.Covers(chunks.number())) return absl::OkStatus();
+  const std::vector<Part>& parts = chunks.parts();
   rows_.clear();
   for (size_t i = 0; i < parts.size(); ++i) {
     rows_.push_back(
@@ -123,11 +124,11 @@ absl::Status Port::AddChecksums(const std::vector<Part>& parts, Pieces weights) 
 }
 
 Task Port::Conclude(Operation& operation) {
-  if (lane_ != 0 && !verdict_.compares) co_return absl::OkStatus();
+  if (lane_ != 0 && verdict_.audit.period == 0) co_return absl::OkStatus();
   if (const int64_t size = std::ssize(std::as_bytes(std::span(checksums_))); size > 0) {
     GW_CO_TRY(device_->CopyNow(checksums_.data(), totals_.data(), size));
   }
-  if (verdict_.compares) {
+  if (verdict_.audit.period != 0) {
     const std::string message = Encode(checksums_);
     GW_CO_TRY(co_await SendMessage(link_.host(), message));
   }

@@ -34,10 +34,10 @@ class Port {
   Task Conclude(Operation& operation);
   Task MoveState(Operation& operation);
 
-  // Each rank takes checksums of its weights just before it sends or overwrites them, which brings
-  // them into the cache for that. So comparing them costs no trip through memory.
+  // Each rank takes checksums of its weights just before it sends or overwrites them, while they
+  // are needed in the cache anyway.
   absl::Status StartChecksums(const Operation& operation);
-  absl::Status AddChecksums(const std::vector<Part>& parts, Pieces weights);
+  absl::Status AddChecksums(const Chunks& chunks, Pieces weights);
 
   bool is_source() const { return verdict_.source == rank_; }
 

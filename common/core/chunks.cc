@@ -3,6 +3,7 @@
 namespace gradweld {
 
 bool Chunks::Next() {
+  ++number_;
   parts_.clear();
   int64_t room = limit_;
   for (; slice_ < std::ssize(shard_); ++slice_, taken_ = 0) {

@@ -28,11 +28,13 @@ class Chunks {
   // Moves to the next chunk. Returns false after the last.
   bool Next();
   const std::vector<Part>& parts() const { return parts_; }
+  uint32_t number() const { return number_; }
 
  private:
   const Shard& shard_;
   std::span<const uint8_t> active_;
   int64_t limit_;
+  uint32_t number_ = 0;
   int slice_ = 0;
   int64_t taken_ = 0;
   std::vector<Part> parts_;

@@ -66,7 +66,7 @@ struct Proposal {
 
   std::string note;  // kMeet.
 
-  // kStep. The last two may differ between ranks.
+  // kStep. The last three may differ between ranks.
   bool idle = false;  // The rank only takes the new weights. Its own, and its settings, may differ.
   bool clips = false;
   bool measured = false;  // The squares are given.
@@ -74,6 +74,7 @@ struct Proposal {
   std::vector<GroupOptions> groups;
   std::vector<int32_t> group_of;  // For each tensor; -1 if it is no longer optimized.
   std::vector<WeightSample> samples;
+  bool edited = false;  // The rank has seen its weights change since the last step.
   float loss_scale = 1;
   bool found_inf = false;
 
@@ -85,7 +86,7 @@ struct Proposal {
   bool Valid() const { return action <= Action::kReadReport; }
   void Fields(auto& archive) {
     archive(action, name, route, local, present, note, idle, clips, measured, max_grad_norm, groups,
-            group_of, samples, loss_scale, found_inf, steps, checksum);
+            group_of, samples, edited, loss_scale, found_inf, steps, checksum);
   }
 };
 
@@ -102,6 +103,14 @@ struct Phase {
   void Fields(auto& archive) { archive(work, inputs); }
 };
 
+// Which chunks of the weights the ranks take checksums of.
+struct Audit {
+  uint32_t period = 0;  // One in this many, or none.
+  uint32_t turn = 0;
+
+  bool Covers(uint32_t chunk) const { return period != 0 && (chunk + turn) % period == 0; }
+};
+
 struct Verdict {
   int32_t code = 0;  // An absl::StatusCode.
   std::string refusal;
@@ -111,7 +120,7 @@ struct Verdict {
   std::vector<uint8_t> active;  // For each tensor: whether it takes part.
   std::vector<Phase> phases;
   bool clips = false;
-  bool compares = false;  // The lane wants checksums.
+  Audit audit;
 
   std::vector<std::string> notes;  // kMeet: each rank's.
   std::vector<int64_t> steps;      // kReadSteps: the step count of each slice of the shard.
@@ -119,7 +128,7 @@ struct Verdict {
   uint64_t skips = 0;              // which also says how many steps have been skipped.
 
   void Fields(auto& archive) {
-    archive(code, refusal, source, chunk_elements, active, phases, clips, compares, notes, steps,
+    archive(code, refusal, source, chunk_elements, active, phases, clips, audit, notes, steps,
             report, skips);
   }
 };

@@ -3,22 +3,30 @@
 namespace gradweld {
 
 #ifdef __x86_64__
-__attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+__attribute__((target_clones("avx2", "default")))
 #endif
 uint64_t
 HostChecksum(const std::byte* data, int64_t size) {
-  constexpr int64_t kWords = kCacheLine / 8;
+  constexpr int64_t kRowBytes = 32;
+  using Row = uint64_t __attribute__((vector_size(kRowBytes)));
+  constexpr int64_t kWords = kRowBytes / 8;
   constexpr int64_t kAhead = 4096;
-  uint64_t sums[kWords] = {};
-  int64_t index = 0;
-  for (; index + kWords <= size / 8; index += kWords) {
-    __builtin_prefetch(data + 8 * index + kAhead);
-    uint64_t words[kWords];
-    memcpy(words, data + 8 * index, sizeof words);
-    for (int i = 0; i < kWords; ++i) sums[i] += ChecksumTerm(words[i], index + i);
+  // Summing the running sums weighs each row by its distance from the end, with no multiplying.
+  Row sums{};
+  Row sums_of_sums{};
+  const int64_t rows = size / kRowBytes;
+  for (int64_t i = 0; i < rows; ++i) {
+    __builtin_prefetch(data + i * kRowBytes + kAhead);
+    Row words;
+    memcpy(&words, data + i * kRowBytes, sizeof words);
+    sums += words ^ (words >> 32);
+    sums_of_sums += sums;
   }
   uint64_t total = 0;
-  for (const uint64_t sum : sums) total += sum;
+  int64_t index = rows * kWords;
+  for (int i = 0; i < kWords; ++i) {
+    total += sums[i] * (2 * (index + i) + 1) - 2 * kWords * sums_of_sums[i];
+  }
   for (; 8 * index < size; ++index) total += ChecksumTerm(WordAt(data, size, index), index);
   return total;
 }

@@ -43,7 +43,7 @@ class ParameterTable {
   ParameterTable(const SharedSession& session, const std::string& rule)
       : session_(session),
         rule_(rule == "sgd" ? Rule::kSgd : Rule::kAdam),
-        reader_(session.client()->options().device) {}
+        reader_(session.client()->options()) {}
 
   int MomentsFor(const nb::dict& group) const { return MomentsNeeded(rule_, OptionsOf(group)); }
 

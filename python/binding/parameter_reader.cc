@@ -62,6 +62,12 @@ bool ParameterReader::Read(const nb::list& groups, const RouteSpec& spec, bool c
   return true;
 }
 
+bool ParameterReader::WasEdited(Slot& slot) const {
+  // A tensor that was made in inference mode has no version.
+  const auto version = nb::cast<int64_t>(nb::getattr(slot.parameter, version_, nb::int_(-1)));
+  return std::exchange(slot.version, version) != version;
+}
+
 bool ParameterReader::IsOrdinary(nb::handle tensor) const {
   return tensor.type().is(parameter_type_) || tensor.type().is(tensor_type_);
 }
@@ -78,6 +84,7 @@ bool ParameterReader::ReadWeight(int index, const TensorSpec& spec, bool checked
   if (slot.complex || !IsOrdinary(tensor)) tensor = reading.keep_alive.emplace_back(plain_(tensor));
   const TensorView weight(tensor);
   if (!weight.Matches(spec) || (weight.data() != slot.address && !checked)) return false;
+  if (has_peers_ && (WasEdited(slot) || checked)) reading.request.edited = true;
   slot.address = reading.request.weights[index] = weight.data();
   if (weight.IsOn(device_) && weight.HasStrides(slot.strides)) return true;
   nb::object copy = helpers_.attr("stand_in")(tensor, slot.strides, device_.ToString());
@@ -110,14 +117,16 @@ void ParameterReader::ReadGradient(int index, const TensorSpec& spec, GroupReadi
 }
 
 void ParameterReader::Publish(const std::vector<uint8_t>& written,
-                              const GroupReading& reading) const {
+                              const GroupReading& reading) {
   if (written.empty()) return;
   for (const auto& [index, stand_in] : reading.stand_ins) {
     if (written[index] != 0) helpers_.attr("copy_back")(slots_[index].parameter, stand_in);
   }
   nb::list changed;
   for (size_t i = 0; i < written.size(); ++i) {
-    if (written[i] != 0) changed.append(slots_[i].parameter);
+    if (written[i] == 0) continue;
+    changed.append(slots_[i].parameter);
+    ++slots_[i].version;
   }
   mark_changed_(changed);
 }

@@ -22,7 +22,8 @@ struct GroupReading {
 // unusual about a tensor is left to gradweld._tensors.
 class ParameterReader {
  public:
-  explicit ParameterReader(DeviceId device) : device_(device) {}
+  explicit ParameterReader(const ClientOptions& options)
+ : device_(options.device), has_peers_(options.world_size > 1) {}
 
   // The state is laid out by `strides`, and so are the weights and gradients that a step is given.
   void Append(nb::handle parameter, bool complex, std::vector<int64_t> strides);
@@ -32,22 +33,25 @@ class ParameterReader {
   // in memory and the caller has not `checked` them since.
   bool Read(const nb::list& groups, const RouteSpec& spec, bool checked, GroupReading& reading);
   // Copies stand-ins back, and tells autograd, which cannot see writes through an address.
-  void Publish(const std::vector<uint8_t>& written, const GroupReading& reading) const;
+  void Publish(const std::vector<uint8_t>& written, const GroupReading& reading);
 
  private:
   struct Slot {
     nb::handle parameter;
     bool complex;
     std::vector<int64_t> strides;
-    const std::byte* address = nullptr;  // In the last step.
+    const std::byte* address = nullptr;  // In the last step,
+    int64_t version = -1;  // and autograd's count of edits after it.
   };
 
   bool ReadWeight(int index, const TensorSpec& spec, bool checked, GroupReading& reading);
   void ReadGradient(int index, const TensorSpec& spec, GroupReading& reading) const;
+  bool WasEdited(Slot& slot) const;
   bool IsOrdinary(nb::handle tensor) const;
   bool IsTrained(nb::handle parameter) const;
 
   const DeviceId device_;
+  const bool has_peers_;
   const nb::module_ torch_ = nb::module_::import_("torch");
   const nb::module_ helpers_ = nb::module_::import_("gradweld._tensors");
   const nb::object tensor_type_ = torch_.attr("Tensor");
@@ -57,6 +61,7 @@ class ParameterReader {
   const nb::object mark_changed_ = torch_.attr("autograd").attr("graph").attr("increment_version");
   const nb::object grad_ = nb::steal(PyUnicode_InternFromString("grad"));
   const nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
+  const nb::object version_ = nb::steal(PyUnicode_InternFromString("_version"));
   std::vector<Slot> slots_;
   std::unordered_map<PyObject*, int> index_;
 };

@@ -56,9 +56,9 @@ def _check(parameters: list[Tensor], name: str, limit: Any) -> None:
     gc.collect()  # The optimizer may be one that a notebook has dropped.
     if _replicas_of(parameters) is not None:
         raise InvalidArgumentError(
-            f"{name} would clip this rank's own gradient: with data_parallel, .grad is not averaged "
-            "until step(). Pass max_grad_norm to the optimizer instead, and read the norm from "
-            "last_step. If that optimizer is no longer in use, close() it."
+            f"{name} would clip this rank's own gradient: with data_parallel, .grad is not "
+            "averaged until step(). Pass max_grad_norm to the optimizer instead, and read the norm "
+            "from last_step. If that optimizer is no longer in use, close() it."
         )
 
 

@@ -5,7 +5,7 @@ import contextlib
 import io
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -26,8 +26,8 @@ class Stateful(Protocol):
 class Replicas:
     """One `data_parallel` optimizer's dealings with its copies on the other ranks."""
 
-    live: "weakref.WeakSet[Replicas]" = weakref.WeakSet()
-    _made: collections.Counter[str] = collections.Counter()  # noqa: RUF012
+    live: ClassVar["weakref.WeakSet[Replicas]"] = weakref.WeakSet()
+    _made: ClassVar[collections.Counter[str]] = collections.Counter()
 
     def __init__(self, optimizer: torch.optim.Optimizer, stepper: Stepper) -> None:
         self.stepper = stepper

@@ -176,7 +176,7 @@ class Shards:
             part = _tensors.plain(_dtensors.placed_like(tensor.detach(), p).resolve_conj())
             if part.shape != entry.shape:
                 raise ValueError(
-                    f"the state's {key} was saved for another mesh. Use torch.distributed.checkpoint."
+                    f"the state's {key} is for another mesh. Use torch.distributed.checkpoint."
                 )
             fits = part.is_cpu and (part.dtype, part.stride()) == (entry.precision, entry.strides)
             planes[key] = part if fits else entry.plane().copy_(part)

@@ -122,7 +122,7 @@ class Stepper:
         self._skips_warned_of, self._warned_at = skips, time.monotonic()
         warnings.warn(
             f"gradweld skipped an optimizer step because the gradient was not finite ({skips} so "
-            "far). That is normal now and then with GradScaler. This is said once a minute at most.",
+            "far). With GradScaler, a few are normal. This is said once a minute at most.",
             SkippedStepWarning,
             stacklevel=1,
         )

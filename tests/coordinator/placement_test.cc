@@ -47,7 +47,7 @@ TEST(Placement, GivesEveryElementOneOwnerInWholeBlocks) {
       for (const Slice& slice : shard) {
         ASSERT_EQ(slice.begin, covered[slice.tensor]);
         ASSERT_EQ(slice.begin % kBlockElements, 0);
-        ASSERT_GT(slice.count, 0);
+        ASSERT_EQ(slice.count > 0, counts[slice.tensor] > 0);
         covered[slice.tensor] += slice.count;
       }
     }

@@ -132,6 +132,16 @@ std::vector<uint8_t> ActiveTensors(std::span<const Proposal> proposals) {
   return active;
 }
 
+Audit AuditOf(std::span<const Proposal> proposals, const RouteSpec& spec, uint32_t turn) {
+  constexpr int64_t kLeastBytes = 8 << 20;
+  constexpr int64_t kLongestPeriod = 16;
+  if (proposals.size() == 1 || proposals[0].action != Action::kStep) return {};
+  if (std::ranges::any_of(proposals, &Proposal::edited)) return {.period = 1};
+  int64_t bytes = 0;
+  for (const TensorSpec& tensor : spec.tensors) bytes += tensor.bytes();
+  return {static_cast<uint32_t>(std::min(1 + (bytes - 1) / kLeastBytes, kLongestPeriod)), turn};
+}
+
 std::string DescribeDrift(std::span<const std::vector<uint64_t>> checksums, const Shard& shard,
                           const RouteSpec& spec) {
   int first = -1;

@@ -138,8 +138,8 @@ Task Execution::ExchangeSquares() {
 }
 
 Task Execution::Conclude() {
-  if (route_.lane != 0 && !verdict_.compares) co_return absl::OkStatus();
-  std::vector<std::vector<uint64_t>> checksums(verdict_.compares ? links_.size() : 0);
+  if (route_.lane != 0 && verdict_.audit.period == 0) co_return absl::OkStatus();
+  std::vector<std::vector<uint64_t>> checksums(verdict_.audit.period != 0 ? links_.size() : 0);
   for (int rank = 0; rank < std::ssize(checksums); ++rank) {
     GW_CO_TRY(LostRank(rank, co_await ReceiveDecoded(links_[rank].host(), &checksums[rank])));
   }

@@ -100,7 +100,7 @@ Verdict Lane::Accept(const LaneRoute& route) const {
 
                   .phases = PhasesOf(agreed, route.spec()),
                   .clips = agreed.clips,
-                  .compares = agreed.action == Action::kStep && links_.size() > 1};
+                  .audit = AuditOf(proposals_, route.spec(), steps_)};
   if (agreed.action == Action::kLoadState) {
     verdict.chunk_elements = std::min(verdict.chunk_elements, kStateChunkElements);
   }
@@ -128,6 +128,7 @@ Task Lane::RunCollective() {
     co_return LostRank(source, co_await ReceiveState(*bench_, links_[source].host(), **route,
                                                      verdict, agreed.steps));
   }
+  ++steps_;
   Execution execution(*bench_, links_, **route, proposals_, verdict);
   co_return co_await execution.Run();
 }

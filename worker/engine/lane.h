@@ -44,6 +44,7 @@ class Lane {
   std::vector<Proposal> proposals_;
   int waiting_ = 0;
   uint64_t round_ = 0;
+  uint32_t steps_ = 0;
   int departed_ = -1;  // The first rank to have left.
 };
 
