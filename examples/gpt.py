@@ -1,8 +1,19 @@
-"""A small GPT that reads and writes bytes."""
+"""A small GPT that reads and writes bytes, and some text for it."""
+
+from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+
+def reference_text() -> str:
+    """Python's language reference."""
+    return "\n".join(topics.values())
+
+
+def windows_of(text: bytes, size: int, stride: int) -> Tensor:
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, size, stride)
 
 
 class Block(nn.Module):

@@ -9,7 +9,6 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import gradweld
-from gpt import GPT
+from gpt import GPT, reference_text, windows_of
 
 CONTEXT, BATCH = 64, 4
 MAX_TEXT_BYTES = 256 << 20
@@ -99,8 +98,8 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--init-method", default="env://", help="how the ranks find each other")
     args = parser.parse_args()
-    text = bytearray(args.text or "\n".join(topics.values()).encode())
-    windows = torch.frombuffer(text, dtype=torch.uint8).unfold(0, CONTEXT + 1, 1)
+    text = args.text or reference_text().encode()
+    windows = windows_of(text, CONTEXT + 1, stride=1)
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", args.init_method, rank=rank, world_size=ranks)
     torch.manual_seed(rank)

@@ -116,8 +116,7 @@ void ParameterReader::ReadGradient(int index, const TensorSpec& spec, GroupReadi
   reading.keep_alive.push_back(std::move(gradient));
 }
 
-void ParameterReader::Publish(const std::vector<uint8_t>& written,
-                              const GroupReading& reading) {
+void ParameterReader::Publish(const std::vector<uint8_t>& written, const GroupReading& reading) {
   if (written.empty()) return;
   for (const auto& [index, stand_in] : reading.stand_ins) {
     if (written[index] != 0) helpers_.attr("copy_back")(slots_[index].parameter, stand_in);

@@ -23,7 +23,7 @@ struct GroupReading {
 class ParameterReader {
  public:
   explicit ParameterReader(const ClientOptions& options)
- : device_(options.device), has_peers_(options.world_size > 1) {}
+      : device_(options.device), has_peers_(options.world_size > 1) {}
 
   // The state is laid out by `strides`, and so are the weights and gradients that a step is given.
   void Append(nb::handle parameter, bool complex, std::vector<int64_t> strides);
@@ -41,7 +41,7 @@ class ParameterReader {
     bool complex;
     std::vector<int64_t> strides;
     const std::byte* address = nullptr;  // In the last step,
-    int64_t version = -1;  // and autograd's count of edits after it.
+    int64_t version = -1;                // and autograd's count of edits after it.
   };
 
   bool ReadWeight(int index, const TensorSpec& spec, bool checked, GroupReading& reading);

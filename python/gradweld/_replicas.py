@@ -134,7 +134,7 @@ class _Join:
         self._host = host
         self._tracked: dict[int, Stateful] = {}
         self._involved = {host.identify()[1]: host}
-        self._last = 0  # The highest rank that had data for the latest operation.
+        self._last = 0  # The lowest rank that had data for the latest operation.
         self._is_uneven = False
 
     def track(self, objects: Sequence[Stateful]) -> None:
@@ -162,7 +162,7 @@ class _Join:
         }
         if not notes:
             return None
-        self._last = max(notes)
+        self._last = min(notes)
         self._is_uneven |= len(notes) < self._host.stepper.shards().client.world_size
         for rank, note in notes.items():
             if note != notes[self._last]:

@@ -199,13 +199,13 @@ class _Sharded(torch.optim.Optimizer):
                     values = whole["state"][key]
                     own = [k for k in (*names, "step") if isinstance(values.get(k), Tensor)]
                     planes[p] = {k: values[k].detach().to("cpu", copy=True) for k in own}
-                    rest[key] = {k: v for k, v in values.items() if k == "step" or k not in own}
+                    rest[key] = {k: v for k, v in values.items() if k not in own}
             return whole | {"state": rest}
 
         def put_back(_: torch.optim.Optimizer) -> None:
             state = self._stepper.state
             for p, values in planes.items():
-                state.keep(p, state[p] | values)
+                state.keep(p, state.get(p, {}) | values)
 
         with (
             self.register_load_state_dict_pre_hook(set_aside),
@@ -236,8 +236,11 @@ class _Sharded(torch.optim.Optimizer):
             self._hook_in()
             if self._replicas is not None:
                 self._replicas.models = models
-        self.state = rest.pop("state")
+        # torch would go through every entry, which brings each to its parameter's device.
+        entries, self.state = rest.pop("state"), {}
         super().__setstate__(rest)
+        self.state = entries
+        self._stepper.state.close_entries()
 
 
 class AdamW(_Sharded, torch.optim.AdamW):

@@ -211,7 +211,9 @@ class Script:
             if real := [w for w in self.weights if w.grad is not None and not w.is_complex()]:
                 nn.utils.clip_grad_norm_(real, 2.0)
                 nn.utils.clip_grad_value_(real, 0.1)
-            self.gradients = [[w.grad if w.grad is None else w.grad.cpu().clone()] for w in self.weights]
+            self.gradients = [
+                [w.grad if w.grad is None else w.grad.cpu().clone()] for w in self.weights
+            ]
 
     @action
     def edit_weights(self):
@@ -337,5 +339,7 @@ class Script:
     def duplicate(self):
         self.zero_grad()
         old, pair = self.ours, (self.weights, self.ours)
-        self.weights, self.ours = copy.deepcopy(pair) if self.coin() else pickle.loads(pickle.dumps(pair))
+        self.weights, self.ours = (
+            copy.deepcopy(pair) if self.coin() else pickle.loads(pickle.dumps(pair))
+        )
         old.close()
