@@ -34,7 +34,7 @@ class Gradweld:
         self.weights = weights
         limit = None if case.mode == "plain" else 1.0
         self.optimizer = gradweld.optim.AdamW(
-            weights, max_grad_norm=limit, data_parallel=case.ranks > 1
+            weights, max_grad_norm=limit, data_parallel=case.averages
         )
 
     def receive(self, gradients: list[Tensor]) -> None:
@@ -56,13 +56,13 @@ class Torch:
         self._buckets: tuple[Tensor, ...] = ()
         if case.mode == "mixed":
             self._masters = [w.detach().float().requires_grad_() for w in weights]
-        if case.mode == "mixed" or case.ranks > 1:
+        if case.mode == "mixed" or case.averages:
             flat = torch.zeros(case.elements, device=case.device)
             pieces = flat.split([math.prod(w.shape) for w in weights])
             self._wide = [piece.view_as(w) for piece, w in zip(pieces, weights, strict=True)]
             for master, gradient in zip(self._masters, self._wide, strict=True):
                 master.grad = gradient
-            self._buckets = flat.split(_BUCKET_BYTES // 4) if case.ranks > 1 else ()
+            self._buckets = flat.split(_BUCKET_BYTES // 4) if case.averages else ()
         self._optimizer = torch.optim.AdamW(self._masters, fused=True)
 
     def receive(self, gradients: list[Tensor]) -> None:

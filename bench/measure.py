@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from cases import MODELS, Case
 from contenders import Contender, Gradweld, Torch
@@ -43,14 +45,17 @@ def measure(case: Case, rank: int, rounds: int, floor_of: Callable[[Case], float
 
     _check_weights(case, ours, peer)
     stats = [worker["stats"] for worker in ours.optimizer.cluster_status()["workers"]]
-    _check_counters(case, stats, _WARM_UP_STEPS + rounds * steps)
+    own = [_own_part(weight) for weight in ours.weights]
+    _check_counters(case, own, stats, _WARM_UP_STEPS + rounds * steps)
     if case.ranks > 1:
         dist.barrier()
     return Result(
         ours=[pair[0] for pair in medians],
         peer=[pair[1] for pair in medians],
         floor=floor,
-        state_bytes=sum(int(s["state_bytes"]) for s in stats),
+        state_bytes=sum(int(s["state_bytes"]) for s in stats)
+        * case.elements
+        // sum(map(torch.numel, own)),
         buffer_bytes=sum(int(s["buffer_bytes"]) for s in stats),
     )
 
@@ -58,8 +63,17 @@ def measure(case: Case, rank: int, rounds: int, floor_of: Callable[[Case], float
 def _random(case: Case, seed: int, scale: float) -> Iterator[Tensor]:
     generator = torch.Generator(case.device).manual_seed(seed)
     dtype = torch.bfloat16 if case.mode == "mixed" else torch.float32
+    dtype = torch.float64 if case.form == "float64" else dtype
+    mesh = init_device_mesh(case.device, (case.ranks,)) if case.form == "sharded" else None
     for shape in MODELS[case.model]():
-        yield torch.randn(shape, generator=generator, device=case.device).mul_(scale).to(dtype)
+        tensor = torch.randn(shape, generator=generator, device=case.device).mul_(scale).to(dtype)
+        if case.form == "channels-last" and tensor.ndim == 4:
+            tensor = tensor.contiguous(memory_format=torch.channels_last)
+        yield distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None) if mesh else tensor
+
+
+def _own_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _round(case: Case, contender: Contender, gradients: list[Tensor], steps: int) -> float:
@@ -85,7 +99,8 @@ def _round(case: Case, contender: Contender, gradients: list[Tensor], steps: int
 @torch.no_grad()
 def _check_weights(case: Case, ours: Contender, peer: Contender) -> None:
     error = distance = 0.0
-    for a, b, start in zip(ours.weights, peer.weights, _random(case, 0, 0.02), strict=True):
+    for each in zip(ours.weights, peer.weights, _random(case, 0, 0.02), strict=True):
+        a, b, start = map(_own_part, each)
         error += float((a.float() - b.float()).square().sum())
         distance += float((b.float() - start.float()).square().sum())
     relative = math.sqrt(error / distance)
@@ -95,16 +110,16 @@ def _check_weights(case: Case, ours: Contender, peer: Contender) -> None:
         )
 
 
-def _check_counters(case: Case, stats: list[Any], steps: int) -> None:
-    size = case.elements * (2 if case.mode == "mixed" else 4)
-    broadcasts = 1 if case.ranks > 1 else 0
+def _check_counters(case: Case, weights: list[Tensor], stats: list[Any], steps: int) -> None:
+    size, ranks = sum(weight.nbytes for weight in weights), case.ranks if case.averages else 1
+    broadcasts = 1 if case.averages else 0
     # Workers read each rank's gradients and one rank's weights. A rank on its own keeps no sum, so
     # with clipping its gradients are read twice.
-    reads = case.ranks + 1 + (case.ranks == 1 and case.mode != "plain")
+    reads = ranks + 1 + (ranks == 1 and case.mode != "plain")
     expected = {
-        "updated_elements": steps * case.elements,
+        "updated_elements": steps * sum(map(torch.numel, weights)),
         "received_bytes": size * (steps * reads + broadcasts),
-        "sent_bytes": size * (steps * case.ranks + broadcasts * (case.ranks - 1)),
+        "sent_bytes": size * (steps * ranks + broadcasts * (ranks - 1)),
     }
     counters = [*stats, *(traffic for s in stats for traffic in s["traffic"])]
     counted = {key: sum(int(c.get(key, 0)) for c in counters) for key in expected}

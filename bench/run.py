@@ -26,9 +26,10 @@ def run_rank(
 ) -> None:
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", GRADWELD_LOG_LEVEL="warning")
     torch.set_num_threads(max(1, CORES // case.ranks))
-    if case.ranks > 1:
+    if case.ranks > 1 or case.form == "sharded":
         store = f"file://{folder}/store"
-        dist.init_process_group("gloo", init_method=store, rank=rank, world_size=case.ranks)
+        backend = "nccl" if case.device == "cuda" and case.form == "sharded" else "gloo"
+        dist.init_process_group(backend, init_method=store, rank=rank, world_size=case.ranks)
     result = measure(case, rank, args.rounds, lambda c: floor_of(c, args.floors))
     if rank == 0:
         (folder / "result").write_bytes(pickle.dumps(result))
@@ -69,7 +70,8 @@ def run_case(case: Case, args: argparse.Namespace) -> Result:
 def floor_of(case: Case, floors: Path) -> float:
     """A GPU's floor is that of one rank."""
     program = floors / ("gpu_floor" if case.device == "cuda" else "cpu_floor")
-    arguments = [str(program), str(case.elements), str(case.ranks), case.mode]
+    floats = case.elements * (2 if case.form == "float64" else 1)
+    arguments = [str(program), str(floats), str(case.ranks if case.averages else 1), case.mode]
     return float(subprocess.check_output(arguments))
 
 

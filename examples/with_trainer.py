@@ -9,7 +9,6 @@ It needs transformers and accelerate.
 import argparse
 
 import torch
-from torch.utils.data import StackDataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import gradweld
@@ -28,6 +27,7 @@ def main() -> None:
 
     tokens = AutoTokenizer.from_pretrained(args.model).encode(reference_text(), verbose=False)
     windows = torch.tensor(tokens).unfold(0, CONTEXT, CONTEXT)
+    examples = [{"input_ids": window, "labels": window} for window in windows]
     arguments = TrainingArguments(
         args.folder,
         max_steps=args.steps,
@@ -40,9 +40,7 @@ def main() -> None:
         use_cpu=not torch.cuda.is_available(),
     )
     model = AutoModelForCausalLM.from_pretrained(args.model)
-    trainer = Trainer(
-        model, arguments, train_dataset=StackDataset(input_ids=windows, labels=windows)
-    )
+    trainer = Trainer(model, arguments, train_dataset=examples)
     # On GPUs with fast links between them, DDP and NCCL are the better way to average.
     gradweld.hf.attach(trainer, data_parallel=arguments.use_cpu)
     trainer.train(resume_from_checkpoint=args.resume)

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <optional>
 #include <type_traits>
 
 #include "python/binding/tensor_view.h"
@@ -98,21 +99,22 @@ void ParameterReader::ReadGradient(int index, const TensorSpec& spec, GroupReadi
   nb::object gradient = slot.parameter.attr(grad_);
   if (gradient.is_none()) return;
   if (slot.complex || !IsOrdinary(gradient)) gradient = plain_gradient_(slot.parameter);
-  std::byte*& address = reading.request.gradients[index];
+  std::optional<std::byte*> address;
   try {
     const TensorView view(gradient);
     if (view.Matches(spec) && view.IsOn(device_) && view.HasStrides(slot.strides)) {
-      // An empty tensor may have no address, but it still counts a step.
-      static std::byte nowhere;
-      address = view.data() == nullptr ? &nowhere : view.data();
+      address = view.data();
     }
   } catch (const nb::python_error&) {
-    address = nullptr;  // It is not dense, and the helper will say so.
+    address.reset();  // It is not dense, and the helper will say so.
   }
-  if (address == nullptr) {
+  if (!address) {
     gradient = helpers_.attr("gradient_stand_in")(slot.parameter, slot.strides, device_.ToString());
     address = TensorView(gradient).data();
   }
+  // An empty tensor may have no address, but it still counts a step.
+  static std::byte nowhere;
+  reading.request.gradients[index] = *address == nullptr ? &nowhere : *address;
   reading.keep_alive.push_back(std::move(gradient));
 }
 

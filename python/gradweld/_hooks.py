@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.utils import clip_grad
 
@@ -49,7 +50,7 @@ def _guard(decorated: Callable[..., Any], name: str, keyword: str) -> None:
     cell.cell_contents = guarded
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _check(parameters: list[Tensor], name: str, limit: Any) -> None:
     if not Replicas.live or limit == math.inf or _replicas_of(parameters) is None:
         return

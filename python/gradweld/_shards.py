@@ -19,8 +19,8 @@ _MOMENT_KEYS = {"adam": ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), "sgd": ("mo
 _MAX_MOMENTS = 3
 _GROUP_KEYS = {"adam": ("lr", "betas", "eps"), "sgd": ("lr", "momentum", "dampening")}
 _ADAM_KEYS = {"step", "exp_avg", "exp_avg_sq"}
-# In place of a count, SGD's workers note how far a parameter has got.
-_SGD_STEPPED, _SGD_HAS_MOMENTUM = 1, 2
+# In place of a step count of 0, which means no state: a master copy alone, or moments too.
+_ONLY_MASTER, _UNCOUNTED = -1, -2
 
 
 def plane_keys(rule: str) -> tuple[str, ...]:
@@ -156,8 +156,10 @@ class Shards:
         state: dict[Tensor, Values] = {p: {} for p in copies}
         for p, planes in copies.items():
             entry = held[p]
-            if self._rule == "adam":
-                state[p]["step"] = torch.tensor(counts[p], dtype=torch.float32, device="cpu")
+            if self._rule == "adam" and counts[p] != _ONLY_MASTER:
+                state[p]["step"] = torch.tensor(
+                    max(counts[p], 0), dtype=torch.float32, device="cpu"
+                )
             for key in self._keys(entry, counts[p]):
                 plane = planes[key]
                 state[p][key] = entry.wrap(torch.view_as_complex(plane) if entry.complex else plane)
@@ -181,12 +183,12 @@ class Shards:
             fits = part.is_cpu and (part.dtype, part.stride()) == (entry.precision, entry.strides)
             planes[key] = part if fits else entry.plane().copy_(part)
         if self._rule == "sgd":
-            has_momentum = "momentum_buffer" in planes
-            return Packed(_SGD_HAS_MOMENTUM if has_momentum else _SGD_STEPPED * len(planes), planes)
-        missing = _ADAM_KEYS - values.keys()
-        if missing and missing != _ADAM_KEYS:
+            steps = int("momentum_buffer" in planes)
+        elif (missing := _ADAM_KEYS - values.keys()) and missing != _ADAM_KEYS:
             raise KeyError(f"a parameter's state has no {min(missing)}")
-        return Packed(int(values.get("step", 0)), planes)
+        else:
+            steps = 0 if missing else int(values["step"]) or _UNCOUNTED
+        return Packed(steps or (_ONLY_MASTER if planes else 0), planes)
 
     def load(self, state: dict[Tensor, Packed]) -> None:
         """Every rank must load the same."""
@@ -199,8 +201,8 @@ class Shards:
         self.step_counts = None
         self.table.load_state(planes, steps)
 
-    def _keys(self, entry: Entry, steps: int = _SGD_HAS_MOMENTUM) -> list[str]:
-        moments = 0 if self._rule == "sgd" and steps < _SGD_HAS_MOMENTUM else entry.moments
+    def _keys(self, entry: Entry, steps: int = 1) -> list[str]:
+        moments = 0 if steps == _ONLY_MASTER else entry.moments
         master = [] if entry.dtype == entry.precision else [_MASTER_KEY]
         return [*_MOMENT_KEYS[self._rule][:moments], *master]
 

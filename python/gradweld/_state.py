@@ -73,7 +73,7 @@ class State(MutableMapping[Any, Any]):
             self[key] = default
         return self[key]
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         return super().pop(key) if key in self else {}.pop(key, *default)
 
     def clear(self) -> None:

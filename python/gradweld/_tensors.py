@@ -14,7 +14,7 @@ _TRAINABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def is_trained(parameter: Tensor) -> bool:
-    if isinstance(parameter, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(parameter):
         return False
     return parameter.requires_grad or parameter.grad is not None
 

@@ -80,7 +80,7 @@ class _Attachment:
             self._optimizer = original(*args, **kwargs)
         finally:
             trainer.optimizer_cls_and_kwargs = given
-        if not isinstance(self._optimizer, tuple(_COUNTERPARTS.values())):
+        if type(self._optimizer) not in _COUNTERPARTS.values():
             raise TypeError(f"the trainer's create_optimizer built a {type(self._optimizer)}")
         self._optimizer.attach(trainer.model)
         return self._optimizer

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from gradweld import _hooks
 from gradweld._rendezvous import PortableRanks, Ranks
@@ -114,7 +115,7 @@ class _Sharded(torch.optim.Optimizer):
         self._take_step()
         return loss
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _take_step(self) -> None:
         # GradScaler may set these for the length of a step.
         scale, found_inf = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")

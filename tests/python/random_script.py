@@ -295,6 +295,8 @@ class Script:
                     del values[key]
                 elif key in ("exp_avg", "momentum_buffer"):
                     values[key].data.mul_(-0.5)
+                elif key == "step" and index % 2:
+                    values[key].zero_()
 
     @action
     def forget_state(self):

@@ -41,7 +41,8 @@ struct SliceHeader {
     }
   }
 
-  // Adam's count. SGD's is 1 once it has stepped, and 2 once it has done so with momentum.
+  // Adam's count, or for SGD 1 once its momentum is seeded. Before that it is 0 while the slice has
+  // no state, and negative once it may have some.
   int64_t steps;
   bool skipped;
   Coefficients<float> narrow;
@@ -93,15 +94,16 @@ GW_PORTABLE void CountStep(const StepTerms& terms, const StepReport& report,
   c.shrink = static_cast<Real>(decoupled ? 1 - group.lr * group.weight_decay : 1);
   if (terms.rule == Rule::kSgd) {
     // The first step with momentum seeds the buffer, which is still zero.
-    const bool seeds = steps < 2;
-    if (seeds) steps = group.momentum != 0 ? 2 : 1;
+    const bool seeds = steps < 1;
+    if (seeds) steps = group.momentum != 0 ? 1 : -1;
     c.nesterov = group.nesterov;
     c.step_size = static_cast<Real>(-group.lr);
     c.keep1 = static_cast<Real>(group.momentum);
     c.take1 = static_cast<Real>(seeds ? 1 : 1 - group.dampening);
     return;
   }
-  const auto step = static_cast<double>(++steps);
+  steps = steps < 1 ? 1 : steps + 1;
+  const auto step = static_cast<double>(steps);
   c.step_size = static_cast<Real>(-group.lr / (1 - pow(group.beta1, step)));
   c.keep1 = static_cast<Real>(group.beta1);
   c.take1 = static_cast<Real>(1 - group.beta1);
