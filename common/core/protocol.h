@@ -67,7 +67,7 @@ struct Proposal {
   std::string note;  // kMeet.
 
   // kStep. The last three may differ between ranks.
-  bool idle = false;  // The rank only takes the new weights. Its own, and its settings, may differ.
+  bool idle = false;  // The rank only takes the new weights. Its own, and its options, may differ.
   bool clips = false;
   bool measured = false;  // The squares are given.
   double max_grad_norm = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-// A checksum that the CPU and a GPU compute alike, at the speed of memory. It notices accidents.
+// A checksum that the CPU and a GPU compute alike. It notices accidents, not forgeries.
 
 #include <cstdint>
 #include <cstring>
@@ -16,10 +16,11 @@ struct ChecksumRow {
   uint64_t* total;  // Gains the checksum.
 };
 
-// The checksum is the sum of these over the 64-bit words, the last of them padded with zeros. The
-// factor is odd, so a change to one word always shows, and differs by place, so a swap does too.
+// The checksum is the sum of these over the 64-bit words, the last of them padded with zeros.
+// Folding a full product lets every bit reach the others, so regular edits do not cancel out.
 GW_PORTABLE uint64_t ChecksumTerm(uint64_t word, uint64_t index) {
-  return (word ^ (word >> 32)) * (2 * index + 1);
+  const __uint128_t product = __uint128_t{word ^ (index * 0x9e3779b97f4a7c15)} * 0xbf58476d1ce4e5b9;
+  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
 }
 
 GW_PORTABLE uint64_t WordAt(const std::byte* data, int64_t size, int64_t index) {

@@ -50,9 +50,10 @@ class ParameterTable {
   size_t size() const { return reader_.size(); }
   // Whether steps may clip. The first Append settles that.
   std::optional<bool> clips() const { return route_ ? std::optional(clips_) : std::nullopt; }
+  uint64_t steps() const { return steps_; }
   uint64_t skips() const { return skips_; }
 
-  // Each of `entries` is a gradweld._shards.Entry.
+  // Each of `entries` is a gradweld._shards.Form.
   void Append(const nb::dict& entries, bool clips) {
     std::vector<TensorSpec> specs = route_ ? route_->spec.tensors : std::vector<TensorSpec>();
     const nb::object plain = nb::module_::import_("gradweld._tensors").attr("plain");
@@ -100,7 +101,14 @@ class ParameterTable {
       last_step_clipped_ = handle.verdict().clips;
       report_.reset();
       skips_ = client->skips();
-      reader_.Publish(handle.verdict().active, reading);
+      ++steps_;
+      try {
+        reader_.Publish(handle.verdict().active, reading);
+      } catch (nb::python_error& raised) {
+        // A signal that came late in the step is handled in the first Python code after it.
+        interrupt.emplace(std::move(raised));
+        reader_.Publish(handle.verdict().active, reading);
+      }
     }
     if (interrupt) throw std::move(*interrupt);
     CheckOutcome(*client, handle);
@@ -198,6 +206,7 @@ class ParameterTable {
   bool clips_ = false;
   std::optional<bool> last_step_clipped_;
   std::optional<StepReport> report_;
+  uint64_t steps_ = 0;
   uint64_t skips_ = 0;
 };
 
@@ -209,6 +218,7 @@ void DefineOptimizer(nb::module_& module) {
       .def("__len__", &ParameterTable::size)
       .def("moments_for", &ParameterTable::MomentsFor)
       .def_prop_ro("clips", &ParameterTable::clips)
+      .def_prop_ro("steps", &ParameterTable::steps)
       .def_prop_ro("skips", &ParameterTable::skips)
       .def("append", &ParameterTable::Append)
       .def("step", &ParameterTable::Step, nb::arg("groups"), nb::arg("max_grad_norm").none(),

@@ -98,7 +98,11 @@ void ParameterReader::ReadGradient(int index, const TensorSpec& spec, GroupReadi
   const Slot& slot = slots_[index];
   nb::object gradient = slot.parameter.attr(grad_);
   if (gradient.is_none()) return;
-  if (slot.complex || !IsOrdinary(gradient)) gradient = plain_gradient_(slot.parameter);
+  // The imaginary part of a conjugate is negated lazily, and has no gaps if it is one element.
+  if (slot.complex || !IsOrdinary(gradient) ||
+      (spec.count() == 1 && nb::bool_(gradient.attr("is_neg")()))) {
+    gradient = plain_gradient_(slot.parameter);
+  }
   std::optional<std::byte*> address;
   try {
     const TensorView view(gradient);

@@ -41,7 +41,7 @@ SharedSession::SharedSession(const TrainerSettings& settings, int rank, int worl
 }
 
 std::shared_ptr<Client> SharedSession::client() const {
-  if (!session_) Check(absl::FailedPreconditionError("this client is closed"));
+  if (!session_) Check(absl::FailedPreconditionError("this optimizer or client is closed"));
   if (!session_->usable()) {
     Check(absl::FailedPreconditionError("a forked process cannot use its parent's job"));
   }

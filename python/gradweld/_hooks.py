@@ -80,7 +80,10 @@ def follow_grad_scaler() -> None:
             stepper = replicas.stepper  # It is inside a wrapper, such as Lookahead.
         else:
             return call()
-        return _scaled_step(scaler, optimizer, call, stepper, replicas)
+        result = _scaled_step(scaler, optimizer, call, stepper, replicas)
+        if replicas is not None:
+            replicas.follow(scaler)
+        return result
 
     GradScaler.step = step  # type: ignore[method-assign, assignment]
 
@@ -100,8 +103,6 @@ def _scaled_step(
 
     if record["stage"] is OptState.STEPPED:
         return call()  # Which raises.
-    if replicas is not None:
-        replicas.scaler = scaler
     if getattr(optimizer, "_step_supports_amp_scaling", False):
         result = call()  # The workers decide, for all ranks.
         if replicas is not None and (report := stepper.report()):

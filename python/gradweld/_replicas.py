@@ -33,6 +33,7 @@ class Replicas:
         self.stepper = stepper
         self.models: list[torch.nn.Module] = []
         self.scaler: Stateful | None = None
+        self.missed_scale: Any = None
         self.name: tuple[str, int] | None = None
         self._optimizer = weakref.proxy(optimizer)
         self.live.add(self)
@@ -59,6 +60,11 @@ class Replicas:
                 "data_parallel needs whole parameters. FSDP averages the gradients itself, so "
                 "leave data_parallel off."
             )
+        if any(torch.nn.parameter.is_lazy(t) or t.is_meta for t in tensors):
+            raise ValueError(
+                "data_parallel starts from rank 0's weights, so lazy and meta parameters must be "
+                "given values before the optimizer is built"
+            )
         self.identify()
         self.meet(call)
         self.broadcast(tensors, 0)
@@ -81,17 +87,32 @@ class Replicas:
             for alike in list(by_device.values()) or [[]]:
                 client.broadcast(alike, root).result()
         except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"the ranks' models differ: {error}") from None
+            raise InvalidArgumentError(
+                f"the ranks' models differ, or cannot be copied: {error}"
+            ) from None
 
     def step(self, scale: object, found_inf: object) -> None:
         self.step_from(self._announce(_STEP), scale, found_inf)
 
     def step_from(self, root: int, scale: object, found_inf: object, idle: bool = False) -> None:
-        self.stepper.step(self.groups, scale, found_inf, idle)
-        if self.models:
-            # Unlike DDP's before each forward pass, this lets one rank evaluate alone. Through
-            # `.data`, it does not spoil a graph that another optimizer has yet to use.
-            self.broadcast([buffer.data for buffer in self.buffers()], root)
+        if not self.models:
+            return self.stepper.step(self.groups, scale, found_inf, idle)
+        before = self.stepper.steps()
+        try:
+            self.stepper.step(self.groups, scale, found_inf, idle)
+        finally:
+            # Also after an interrupt, since the other ranks go on to this. Unlike DDP's before each
+            # forward pass, it lets one rank evaluate alone. Through `.data`, it does not spoil a
+            # graph that another optimizer has yet to use.
+            if self.stepper.steps() != before:
+                self.broadcast([buffer.data for buffer in self.buffers()], root)
+
+    def follow(self, scaler: Stateful) -> None:
+        """Call once its gradients are unscaled. It may have missed steps before it was known."""
+        self.scaler = scaler
+        if self.missed_scale is not None:
+            scaler.load_state_dict(self.missed_scale)
+            self.missed_scale = None
 
     def buffers(self) -> list[Tensor]:
         found = (b for model in self.models for b in _kept_alike(model, model.named_buffers()))
@@ -117,6 +138,13 @@ class Replicas:
         try:
             yield
             join.finish()
+        except InvalidArgumentError as error:
+            if not join.is_uneven:
+                raise
+            raise InvalidArgumentError(
+                f"{error} A rank that has run out of data in join() can only follow steps: thaw or "
+                "add parameters, and edit their state, outside the block."
+            ) from error
         finally:
             del _joins[scope]
 
@@ -135,7 +163,7 @@ class _Join:
         self._tracked: dict[int, Stateful] = {}
         self._involved = {host.identify()[1]: host}
         self._last = 0  # The lowest rank that had data for the latest operation.
-        self._is_uneven = False
+        self.is_uneven = False
 
     def track(self, objects: Sequence[Stateful]) -> None:
         self._tracked |= {id(each): each for each in objects}
@@ -151,7 +179,7 @@ class _Join:
                 replicas.step_from(self._last, None, None, idle=True)
             else:
                 replicas.share_overflow(False)
-        if self._is_uneven:
+        if self.is_uneven:
             self._catch_up()
 
     def _hear(self, own: bytes) -> tuple[Replicas, str] | None:
@@ -163,7 +191,7 @@ class _Join:
         if not notes:
             return None
         self._last = min(notes)
-        self._is_uneven |= len(notes) < self._host.stepper.shards().client.world_size
+        self.is_uneven |= len(notes) < self._host.stepper.shards().client.world_size
         for rank, note in notes.items():
             if note != notes[self._last]:
                 raise InvalidArgumentError(
@@ -184,22 +212,27 @@ class _Join:
         file = io.BytesIO()
         if is_last:
             torch.save([list(map(_settings_of, involved)), [t.state_dict() for t in tracked]], file)
-        note = self._host.meet(f"exit from join() with {len(tracked)} objects", file.getvalue())
+        sizes = self._host.meet(
+            f"exit from join() with {len(tracked)} objects", b"%d" % file.tell()
+        )
+        saved = bytearray(file.getbuffer() if is_last else int(sizes[self._last]))
+        self._host.broadcast([torch.frombuffer(saved, dtype=torch.uint8)], self._last)
         for replicas in involved:
             weights = (p for m in replicas.models for p in _kept_alike(m, m.named_parameters()))
             tensors = [*parameters_in(replicas.groups), *weights, *replicas.buffers()]
             replicas.broadcast(tensors, self._last)
         if is_last:
             return
-        settings, states = torch.load(io.BytesIO(note[self._last]), "cpu", weights_only=False)
+        settings, states = torch.load(io.BytesIO(saved), "cpu", weights_only=False)
         for each, state in zip(tracked, states, strict=True):
             each.load_state_dict(state)
         for replicas, (groups, limit, scaler) in zip(involved, settings, strict=True):
             replicas.stepper.max_grad_norm = limit
             for group, values in zip(replicas.groups, groups, strict=True):
                 _update(group, values)
-            if replicas.scaler is not None and scaler is not None:
-                replicas.scaler.load_state_dict(scaler)
+            replicas.missed_scale = scaler
+            if replicas.scaler is not None:
+                replicas.follow(replicas.scaler)
 
 
 _joins: dict[str, _Join] = {}  # By scope.
@@ -207,7 +240,11 @@ _joins: dict[str, _Join] = {}  # By scope.
 
 def _settings_of(replicas: Replicas) -> tuple[Groups, float | None, Any]:
     groups = [{k: v for k, v in group.items() if k != "params"} for group in replicas.groups]
-    return groups, replicas.stepper.max_grad_norm, replicas.scaler and replicas.scaler.state_dict()
+    return (
+        groups,
+        replicas.stepper.max_grad_norm,
+        replicas.missed_scale if replicas.scaler is None else replicas.scaler.state_dict(),
+    )
 
 
 def _update(group: dict[str, Any], values: dict[str, Any]) -> None:

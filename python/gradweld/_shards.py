@@ -32,7 +32,11 @@ def parameters_in(groups: Groups) -> list[Any]:
     return [p for group in groups for p in group["params"]]
 
 
-class Entry(NamedTuple):
+def fits(plane: Tensor, p: Tensor) -> bool:
+    return plane.shape == p.shape and plane.is_complex() == p.is_complex()
+
+
+class Form(NamedTuple):
     """A parameter as the workers know it: see `_tensors.plain`."""
 
     shape: torch.Size
@@ -70,17 +74,17 @@ class Shards:
         self.client = Client(rendezvous.open(settings, device))
         self.table = _native.ParameterTable(self.client.session, rule)
         self._rule = rule
-        self._entries: dict[Tensor, Entry] = {}  # In the table's order. This keeps them alive.
+        self._entries: dict[Tensor, Form] = {}  # In the table's order. This keeps them alive.
         self._indices: dict[Tensor, int] = {}
         self.step_counts: dict[Tensor, int] | None = None  # To be cleared by whoever steps.
 
-    def held(self) -> dict[Tensor, Entry]:
+    def held(self) -> dict[Tensor, Form]:
         # The table may not have taken the last that it was offered.
         while len(self._entries) > len(self.table):
             del self._indices[self._entries.popitem()[0]]
         return self._entries
 
-    def wanted(self, groups: Groups, pending: Mapping[Tensor, Values]) -> dict[Tensor, Entry]:
+    def wanted(self, groups: Groups, pending: Mapping[Tensor, Values]) -> dict[Tensor, Form]:
         """The parameters that need state. Those that have always been frozen cost nothing."""
         held, entries = self.held(), {}
         for group in groups:
@@ -94,10 +98,10 @@ class Shards:
                 values, tensor = pending.get(p, {}), _tensors.plain(p)
                 loaded = sum(values.get(key) is not None for key in _MOMENT_KEYS[self._rule])
                 form = tensor.shape, tensor.dtype, p.is_complex(), max(needed, loaded)
-                entries[p] = Entry(*form, (), _dtensors.wrapper_for(p))
+                entries[p] = Form(*form, (), _dtensors.wrapper_for(p))
         return entries
 
-    def misfit(self, wanted: dict[Tensor, Entry], device: torch.device, clips: bool) -> str | None:
+    def misfit(self, wanted: dict[Tensor, Form], device: torch.device, clips: bool) -> str | None:
         """Why these parameters need a new job, if they do."""
         held = self.held()
         if device != self.device:
@@ -118,7 +122,7 @@ class Shards:
             return "parameters were replaced"
         return None
 
-    def hold(self, wanted: dict[Tensor, Entry], clips: bool) -> None:
+    def hold(self, wanted: dict[Tensor, Form], clips: bool) -> None:
         held, settled = self.held(), self.table.clips
         new = {p: entry for p, entry in wanted.items() if p not in held}
         if not new and settled is not None:
@@ -170,7 +174,9 @@ class Shards:
         for key in self._keys(entry):
             if (tensor := values.get(key)) is None:
                 continue
-            if tensor.shape != p.shape or tensor.is_complex() != entry.complex:
+            if not fits(tensor, p):
+                if key == _MASTER_KEY:  # A script that resizes the moments knows nothing of it.
+                    continue
                 raise ValueError(
                     f"the state's {key} is {tensor.dtype} of shape {list(tensor.shape)}, but its "
                     f"parameter is {p.dtype} of shape {list(p.shape)}"
@@ -180,8 +186,11 @@ class Shards:
                 raise ValueError(
                     f"the state's {key} is for another mesh. Use torch.distributed.checkpoint."
                 )
-            fits = part.is_cpu and (part.dtype, part.stride()) == (entry.precision, entry.strides)
-            planes[key] = part if fits else entry.plane().copy_(part)
+            is_ready = part.is_cpu and (part.dtype, part.stride()) == (
+                entry.precision,
+                entry.strides,
+            )
+            planes[key] = part if is_ready else entry.plane().copy_(part)
         if self._rule == "sgd":
             steps = int("momentum_buffer" in planes)
         elif (missing := _ADAM_KEYS - values.keys()) and missing != _ADAM_KEYS:
@@ -201,7 +210,7 @@ class Shards:
         self.step_counts = None
         self.table.load_state(planes, steps)
 
-    def _keys(self, entry: Entry, steps: int = 1) -> list[str]:
+    def _keys(self, entry: Form, steps: int = 1) -> list[str]:
         moments = 0 if steps == _ONLY_MASTER else entry.moments
         master = [] if entry.dtype == entry.precision else [_MASTER_KEY]
         return [*_MOMENT_KEYS[self._rule][:moments], *master]

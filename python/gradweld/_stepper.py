@@ -5,6 +5,9 @@ import dataclasses
 import math
 import time
 import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,6 +35,8 @@ class StepReport:
 class Stepper:
     def __init__(self, rule: str, ranks: PortableRanks, max_grad_norm: float | None) -> None:
         self.state = State(rule)
+        self.state.users.add(self)
+        self.has_limit_attribute = True  # See the optimizer's `max_grad_norm`.
         self.ranks, self.max_grad_norm = ranks, max_grad_norm
         self._rule = rule
         self._device = torch.device("cpu")
@@ -39,7 +44,7 @@ class Stepper:
         self._settled_clipping: bool | None = None  # Whether `_norm` was looked for.
         # Of jobs that have since been replaced.
         self._earlier_report: StepReport | None = None
-        self._earlier_skips = 0
+        self._earlier_steps = self._earlier_skips = 0
         self._skips_warned_of, self._warned_at = 0, -math.inf
 
     def connect(self, groups: Groups) -> None:
@@ -53,6 +58,29 @@ class Stepper:
             self.state.shards = Shards(self._rule, self._device, self.ranks.resolve())
         return self.state.shards
 
+    def replace_state(self, entries: Mapping[Any, Any]) -> None:
+        """As assigning to torch's `state` does, which leaves the old one whole for any holder."""
+        old, shards = self.state, self.state.shards
+        if entries is old:
+            return
+        new = entries if type(entries) is State and self._can_share(entries) else None
+        new = State.holding(self._rule, entries) if new is None else new
+        passes_job_on = shards is not None and new.shards is None and len(old.users) == 1
+        if shards is not None and passes_job_on:
+            old.detach_entries()
+            new.take_over(shards)
+        new.users.add(self)
+        self._settled_clipping, self.state = None, new
+        old.users.discard(self)
+        held_elsewhere = weakref.ref(old)
+        del old
+        if passes_job_on and (survivor := held_elsewhere()) is not None:
+            survivor.withdraw()
+
+    def _can_share(self, state: State) -> bool:
+        is_alone = not any(user.ranks.is_data_parallel for user in (self, *state.users))
+        return state.rule == self._rule and (is_alone or not state.users)
+
     def step(self, groups: Groups, scale: object, found_inf: object, idle: bool = False) -> None:
         is_settled = self._settled_clipping == (self.max_grad_norm is not None)
         if self.state.touched or not is_settled or not self._try(groups, scale, found_inf, idle):
@@ -60,6 +88,11 @@ class Stepper:
             if not self._try(groups, scale, found_inf, idle, checked=True):
                 raise RuntimeError("the parameters changed in the middle of step()")
         self._warn_of_skips()
+
+    def steps(self) -> int:
+        """How many have begun, and so have ended on every rank unless the job has failed."""
+        shards = self.state.shards
+        return self._earlier_steps + (0 if shards is None else shards.table.steps)
 
     def report(self) -> StepReport | None:
         report = None if self.state.shards is None else self.state.shards.table.read_report()
@@ -69,7 +102,9 @@ class Stepper:
         return StepReport(*report)
 
     def close(self) -> None:
-        if self.state.shards is not None:
+        if len(self.state.users) > 1:
+            self.state.users.discard(self)
+        elif self.state.shards is not None:
             with contextlib.suppress(Error):
                 self.state.shards.table.read_report()
             self.state.shards.client.close()
@@ -104,7 +139,9 @@ class Stepper:
             shards.table.meet(f"optimizer step that moves the state ({reason})")
             report = self.report()
             self.state.withdraw()
+            shards.client.close()
             self._earlier_report, self._device = report, device
+            self._earlier_steps += shards.table.steps
             self._earlier_skips += shards.table.skips
             shards = self.shards()
             wanted = shards.wanted(groups, self.state.close_entries())

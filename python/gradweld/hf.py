@@ -37,6 +37,8 @@ def attach(trainer: "Trainer", **options: Any) -> None:
         )
     if trainer.is_deepspeed_enabled:
         raise ValueError("under DeepSpeed the optimizer is DeepSpeed's own")
+    if options.get("data_parallel") and getattr(trainer.args, "ddp_static_graph", None):
+        raise ValueError("data_parallel leaves DDP idle, which ddp_static_graph does not allow")
     if "create_optimizer" in vars(trainer):
         raise ValueError("the trainer has been attached already")
     if "weight_decay" in options:
@@ -66,24 +68,45 @@ class _Attachment:
             raise ValueError(
                 f"gradweld has AdamW, Adam and SGD, but the trainer would use {theirs}"
             )
-        limit = trainer.args.max_grad_norm
-        clipping = {"max_grad_norm": limit if limit is not None and limit > 0 else math.inf}
-        return _COUNTERPARTS[theirs], clipping | settings | self._options
+        settings = settings | self._options
+        self._follows_limit = "max_grad_norm" not in settings
+        return _COUNTERPARTS[theirs], {"max_grad_norm": self._limit()} | settings
+
+    def _limit(self) -> float:
+        limit = self._trainer.args.max_grad_norm
+        return limit if limit is not None and limit > 0 else math.inf
+
+    def _before_step(self, optimizer: Any, *_: object) -> None:
+        if self._follows_limit:  # The trainer reads it at every step too.
+            optimizer.max_grad_norm = self._limit()
 
     def _create_optimizer(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        trainer.accelerator.clip_grad_norm_ = trainer._mixed_mesh_grad_norm = self._leave_unclipped
-        if trainer.optimizer is not None:
-            return original(*args, **kwargs)
-        given, trainer.optimizer_cls_and_kwargs = trainer.optimizer_cls_and_kwargs, self._choose()
-        try:
-            self._optimizer = original(*args, **kwargs)
-        finally:
-            trainer.optimizer_cls_and_kwargs = given
-        if type(self._optimizer) not in _COUNTERPARTS.values():
-            raise TypeError(f"the trainer's create_optimizer built a {type(self._optimizer)}")
-        self._optimizer.attach(trainer.model)
-        return self._optimizer
+        if trainer.optimizer is None:
+            given, trainer.optimizer_cls_and_kwargs = (
+                trainer.optimizer_cls_and_kwargs,
+                self._choose(),
+            )
+            try:
+                original(*args, **kwargs)
+            finally:
+                trainer.optimizer_cls_and_kwargs = given
+            if type(trainer.optimizer) in _COUNTERPARTS.values():
+                self._optimizer = trainer.optimizer
+                self._optimizer.attach(trainer.model)
+                self._optimizer.register_step_pre_hook(self._before_step)
+        inner = trainer.optimizer
+        while hasattr(inner, "optimizer"):  # Accelerate wraps it in each call of train().
+            inner = inner.optimizer
+        if inner is not self._optimizer:
+            raise TypeError(
+                f"the trainer was attached, but then got a {type(inner)} of its own. Where you "
+                "build that, use gradweld's with max_grad_norm instead, and do not attach."
+            )
+        if self._optimizer.max_grad_norm is not None:
+            trainer.accelerator.clip_grad_norm_ = self._leave_unclipped
+            trainer._mixed_mesh_grad_norm = self._leave_unclipped
+        return trainer.optimizer
 
     def _leave_unclipped(self, *args: Any, **kwargs: Any) -> float:
         """The norm is not known until the step, so `_log` fills it in."""
@@ -91,10 +114,9 @@ class _Attachment:
         return math.nan
 
     def _log(self, original: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
-        if "grad_norm" in logs and (report := self._optimizer.last_step):
+        report = self._optimizer.last_step if "grad_norm" in logs else None
+        if report is not None and report.grad_norm is not None:
             logs["grad_norm"] = report.grad_norm
-            if report.grad_norm is None:
-                del logs["grad_norm"]
         return original(logs, *args, **kwargs)
 
     def _training_step(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,10 @@
 """torch.optim's AdamW, Adam and SGD, with their state and arithmetic on gradweld's workers."""
 
 import contextlib
+import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,10 +14,18 @@ from gradweld import _hooks
 from gradweld._rendezvous import PortableRanks, Ranks
 from gradweld._replicas import Replicas, Stateful
 from gradweld._shards import parameters_in, plane_keys
+from gradweld._state import State
 from gradweld._stepper import Stepper, StepReport
 from gradweld._tensors import refuse_differentiable
 
 __all__ = ["SGD", "Adam", "AdamW", "StepReport"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Verbatim:
+    """Carries a tensor through torch's loading, which would cast it to its parameter's type."""
+
+    tensor: Tensor
 
 
 class _Sharded(torch.optim.Optimizer):
@@ -26,12 +36,11 @@ class _Sharded(torch.optim.Optimizer):
     # of attributes but not writes.
     _stepper: Stepper
     _replicas: Replicas | None
-    _snapshot: MutableMapping[Any, Any] | None = None  # For the length of `state_dict`.
+    _snapshot: MutableMapping[Any, Any] | None = None  # What torch is shown as `state`, briefly.
 
     def __init__(
         self,
         *args: Any,
-        max_grad_norm: float | None = None,
         data_parallel: Ranks = False,
         **kwargs: Any,
     ) -> None:
@@ -43,9 +52,13 @@ class _Sharded(torch.optim.Optimizer):
             data_parallel: True or a process group: starts every rank from rank 0's weights, and
                 averages the gradients. The model then needs no DDP wrapper.
         """
+        if "_init_group" in {name for c in type(self).__mro__ if _is_users(c) for name in vars(c)}:
+            raise TypeError("gradweld's step() would never call this subclass's _init_group")
         self._stepper = Stepper(self._rule, PortableRanks.of(data_parallel), None)
+        self._stepper.has_limit_attribute = "max_grad_norm" in kwargs or not _is_users(type(self))
         self._replicas = None
-        self.max_grad_norm = max_grad_norm
+        if "max_grad_norm" in kwargs:
+            self.max_grad_norm = kwargs.pop("max_grad_norm")
         super().__init__(*args, **kwargs)
         if any(group.get("differentiable") for group in self.param_groups):
             refuse_differentiable()
@@ -67,13 +80,23 @@ class _Sharded(torch.optim.Optimizer):
 
     @property
     def max_grad_norm(self) -> float | None:
-        return self._stepper.max_grad_norm
+        """A subclass that does not pass it to the constructor may use the name for itself."""
+        if self._has_limit_attribute():
+            return self._stepper.max_grad_norm
+        own: float | None = self.__dict__.get("max_grad_norm")
+        return own
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
+        if not self._has_limit_attribute():
+            self.__dict__["max_grad_norm"] = value
+            return
         if value is not None and not value > 0:
             raise ValueError(f"Invalid max_grad_norm: {value}. It must be positive, or None.")
         self._stepper.max_grad_norm = None if value is None else float(value)
+
+    def _has_limit_attribute(self) -> bool:
+        return hasattr(self, "_stepper") and self._stepper.has_limit_attribute
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -91,9 +114,11 @@ class _Sharded(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """With `data_parallel`, every rank must call this, and gets rank 0's new weights."""
-        if isinstance(param_group, dict) and "max_grad_norm" in param_group:
+        is_limited = isinstance(param_group, dict) and "max_grad_norm" in param_group
+        if is_limited and self._has_limit_attribute():
             raise ValueError(
-                "max_grad_norm belongs to the optimizer: there is one norm over all groups"
+                "a parameter group cannot have a max_grad_norm: there is one norm over all groups. "
+                "If a wrapper put it there, set max_grad_norm on the inner optimizer afterwards."
             )
         super().add_param_group(param_group)
         try:
@@ -160,12 +185,14 @@ class _Sharded(torch.optim.Optimizer):
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Any, Any]:
-        """Each entry is a copy, fetched when it is asked for. The next step honours edits."""
+        """Each entry's tensors are fetched when it is used. The next step honours edits."""
         return self._stepper.state if self._snapshot is None else self._snapshot
 
     @state.setter
     def state(self, state: Mapping[Any, Any]) -> None:
-        self._stepper.state.replace(state)
+        self.__dict__.pop("state", None)
+        self._stepper.replace_state(state)
+        self.__dict__["state"] = self._stepper.state  # For wrappers that copy `__dict__`.
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's layout, with a "master" for 16-bit weights. One rank may call it alone."""
@@ -187,31 +214,19 @@ class _Sharded(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """With `data_parallel`, every rank must load the same."""
-        # torch would cast the moments and the master copy to each parameter's dtype and device, so
-        # they go around torch, inside any hooks of the user's.
-        planes: dict[Tensor, dict[str, Any]] = {}
-        names = plane_keys(self._rule)
+        names = (*plane_keys(self._rule), "step")
 
-        def set_aside(_: torch.optim.Optimizer, whole: dict[str, Any]) -> dict[str, Any]:
-            rest = dict(whole["state"])
-            keys, parameters = map(parameters_in, (whole["param_groups"], self.param_groups))
-            for key, p in zip(keys, parameters, strict=False):  # torch compares the lengths.
-                if key in rest:
-                    values = whole["state"][key]
-                    own = [k for k in (*names, "step") if isinstance(values.get(k), Tensor)]
-                    planes[p] = {k: values[k].detach().to("cpu", copy=True) for k in own}
-                    rest[key] = {k: v for k, v in values.items() if k not in own}
-            return whole | {"state": rest}
+        def protected(name: str, value: Any) -> Any:
+            is_ours = name in names and isinstance(value, Tensor)
+            return _Verbatim(value.detach().to("cpu", copy=True)) if is_ours else value
 
-        def put_back(_: torch.optim.Optimizer) -> None:
-            state = self._stepper.state
-            for p, values in planes.items():
-                state.keep(p, state.get(p, {}) | values)
+        def protect(_: torch.optim.Optimizer, whole: dict[str, Any]) -> dict[str, Any]:
+            state = dict(whole["state"])
+            for key in state.keys() & parameters_in(whole["param_groups"]):
+                state[key] = {name: protected(name, value) for name, value in state[key].items()}
+            return whole | {"state": state}
 
-        with (
-            self.register_load_state_dict_pre_hook(set_aside),
-            self.register_load_state_dict_post_hook(put_back, prepend=True),
-        ):
+        with self.register_load_state_dict_pre_hook(protect):  # After any hooks of the user's.
             super().load_state_dict(state_dict)
 
     def cluster_status(self) -> Any:
@@ -225,37 +240,86 @@ class _Sharded(torch.optim.Optimizer):
         self._stepper.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        models = [] if self._replicas is None else self._replicas.models
-        settings = self._stepper.ranks, self.max_grad_norm, models
-        return super().__getstate__() | {"state": self._stepper.state.copy(), "gradweld": settings}
+        return self._parts() | {"state": self._stepper.state.copy()}
+
+    def __copy__(self) -> "_Sharded":
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self._parts())
+        return twin
+
+    def _parts(self) -> dict[str, Any]:
+        stepper, models = self._stepper, [] if self._replicas is None else self._replicas.models
+        own = stepper.ranks, stepper.max_grad_norm, stepper.has_limit_attribute, models
+        return super().__getstate__() | {"gradweld": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         rest = dict(state)
         if "gradweld" in rest:  # It is not there when torch loads a state dict.
-            ranks, max_grad_norm, models = rest.pop("gradweld")
+            ranks, max_grad_norm, has_limit_attribute, models = rest.pop("gradweld")
             self._stepper = Stepper(self._rule, ranks, max_grad_norm)
+            self._stepper.has_limit_attribute = has_limit_attribute
             self._hook_in()
             if self._replicas is not None:
                 self._replicas.models = models
-        # torch would go through every entry, which brings each to its parameter's device.
-        entries, self.state = rest.pop("state"), {}
-        super().__setstate__(rest)
+        entries = rest.pop("state", self._stepper.state)
+        if type(entries) is not State:
+            entries = State.holding(self._rule, {k: _unprotected(v) for k, v in entries.items()})
+            entries.close_entries()
+        try:
+            self._snapshot = {}  # torch would bring every entry to its parameter's device.
+            super().__setstate__(rest)
+        finally:
+            self._snapshot = None
         self.state = entries
-        self._stepper.state.close_entries()
 
 
+def _unprotected(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    return {key: it.tensor if isinstance(it, _Verbatim) else it for key, it in values.items()}
+
+
+def _is_users(cls: type) -> bool:
+    return not cls.__module__.startswith((__name__, "torch.optim"))
+
+
+_Class = TypeVar("_Class", bound=type[_Sharded])
+
+
+def _with_torchs_signature(cls: _Class) -> _Class:
+    """Factories that build optimizers from a configuration drop what the signature lacks."""
+
+    def __init__(self: _Sharded, *args: Any, **kwargs: Any) -> None:
+        _Sharded.__init__(self, *args, **kwargs)
+
+    theirs = inspect.signature(getattr(torch.optim, cls.__name__).__init__)
+    ours = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, default in (("max_grad_norm", None), ("data_parallel", False))
+    ]
+    vars(__init__)["__signature__"] = theirs.replace(
+        parameters=[*theirs.parameters.values(), *ours]
+    )
+    __init__.__doc__ = _Sharded.__init__.__doc__
+    cls.__init__ = __init__  # type: ignore[method-assign]
+    return cls
+
+
+@_with_torchs_signature
 class AdamW(_Sharded, torch.optim.AdamW):
     """`torch.optim.AdamW`, with `max_grad_norm` and `data_parallel`."""
 
     _rule = "adam"
 
 
+@_with_torchs_signature
 class Adam(_Sharded, torch.optim.Adam):
     """`torch.optim.Adam`, with `max_grad_norm` and `data_parallel`."""
 
     _rule = "adam"
 
 
+@_with_torchs_signature
 class SGD(_Sharded, torch.optim.SGD):
     """`torch.optim.SGD`, with `max_grad_norm` and `data_parallel`."""
 

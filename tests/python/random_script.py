@@ -294,7 +294,7 @@ class Script:
                 if deletes and key != "master":
                     del values[key]
                 elif key in ("exp_avg", "momentum_buffer"):
-                    values[key].data.mul_(-0.5)
+                    values[key].data.mul_((-1, 0, 0.5)[index % 3])
                 elif key == "step" and index % 2:
                     values[key].zero_()
 

@@ -80,7 +80,12 @@ def test_metrics_and_status_account_for_a_job(cluster, monkeypatch):
         assert metrics['gradweld_worker_sent_bytes_total{transport="shared_memory"}'] == 12 << 19
         assert metrics["gradweld_worker_state_bytes"] == pytest.approx(8 << 19, rel=0.01)
     wait_until(lambda: metrics_of(cluster.coordinator)['gradweld_job_steps_total{job_id="1"}'] == 3)
-    assert re.search(r"running +1/1 +2 +1048576 +8.0 MiB +3\n", run_program("status").stdout)
+    assert re.search(r"running +1/1 +2 +1048576 +8.0 MiB +3 +0\n", run_program("status").stdout)
+    optimizer.found_inf = torch.ones(())
+    with pytest.warns(gradweld.SkippedStepWarning):
+        optimizer.step()
+    skipped = 'gradweld_job_skipped_steps_total{job_id="1"}'
+    wait_until(lambda: metrics_of(cluster.coordinator)[skipped] == 1)
     optimizer.close()
     assert metrics_of(cluster.coordinator)["gradweld_jobs_finished_total"] == 1
 

@@ -1,6 +1,8 @@
 """Whole training loops in one process, run once with each library's optimizer."""
 
+import collections
 import copy
+import inspect
 import math
 import pickle
 import time
@@ -264,3 +266,90 @@ def test_weights_that_come_to_share_memory_are_refused():
     twins.weights[1].data = twins.weights[4].data[:7]
     with pytest.raises(ValueError, match="share memory"):
         twins.ours.step()
+
+
+def test_a_lazily_negated_gradient_keeps_its_sign():
+    def loop(library):
+        real, imaginary = (torch.ones(1, requires_grad=True) for _ in range(2))
+        (torch.complex(real, imaginary).conj() * (1 + 2j)).real.sum().backward()
+        library.SGD([real, imaginary], 0.1).step()
+        return real, imaginary
+
+    assert_same_with_both(loop)
+
+
+def test_a_state_can_be_put_aside_shared_and_copied(device):
+    def loop(library):
+        model = network(device)
+        first, second = (library.AdamW(model.parameters(), lr) for lr in (0.01, 0.02))
+        train(model, first)
+        saved, first.state = first.state, collections.defaultdict(dict)
+        train(model, first)
+        first.state = second.state = saved
+        assert isinstance(saved, dict)
+        train(model, first, second, copy.copy(first))
+        second.load_state_dict(copy.deepcopy(first.state_dict()))
+        return train(model, first, second), dict(saved[model[0].bias])
+
+    assert assert_same_with_both(loop)[1]["step"] == 20
+
+
+def test_an_entry_stays_current_across_steps(device):
+    def loop(library):
+        model = network(device)
+        optimizer = library.AdamW(model.parameters(), 0.01)
+        entry = optimizer.state[model[0].weight]
+        for _ in range(3):
+            train(model, optimizer)
+            entry["exp_avg"].neg_()
+            entry["turns"] = entry.get("turns", 0) + 1
+        assert isinstance(entry, dict)
+        return train(model, optimizer), pickle.loads(pickle.dumps(entry))
+
+    assert assert_same_with_both(loop)[1]["step"] == 16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_parameter_is_pruned_together_with_its_moments(dtype, device):
+    def loop(library):
+        kind = dtype if library is gradweld.optim else torch.float32
+        optimizer = library.Adam([torch.zeros(9, dtype=kind, device=device, requires_grad=True)])
+        group = optimizer.param_groups[0]
+        for step in range(4):
+            (weight,) = group["params"]
+            weight.grad = torch.arange(-step, len(weight) - step).to(weight)
+            optimizer.step()
+            entry = optimizer.state.get(weight)
+            for key in ("exp_avg", "exp_avg_sq"):
+                entry[key] = entry[key][1:]
+            del optimizer.state[weight]
+            group["params"][0] = nn.Parameter(weight[1:].detach().to(dtype).to(kind))
+            optimizer.state[group["params"][0]] = entry
+        return group["params"][0].float(), entry["exp_avg"], entry["step"]
+
+    assert_same_with_both(loop)
+
+
+def test_a_subclass_may_have_a_max_grad_norm_of_its_own(device):
+    def loop(library):
+        class PerTensor(library.SGD):
+            def __init__(self, weights):
+                self.max_grad_norm = 0.01
+                super().__init__([{"params": weights, "max_grad_norm": 0}], 1.0)
+                self.max_grad_norm *= 2
+
+            def step(self):
+                for weight in self.param_groups[0]["params"]:
+                    nn.utils.clip_grad_norm_(weight, self.max_grad_norm)
+                super().step()
+
+        model = network(device)
+        return train(model, PerTensor(model.parameters()))
+
+    assert_same_with_both(loop)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD"])
+def test_the_signature_is_torchs_and_two_more(name):
+    ours, theirs = (inspect.signature(getattr(it, name)) for it in (gradweld.optim, torch.optim))
+    assert list(ours.parameters) == [*theirs.parameters, "max_grad_norm", "data_parallel"]

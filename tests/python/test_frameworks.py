@@ -99,6 +99,8 @@ def with_and_without(rank, folder, device, settings, options):
             gradweld.hf.attach(trainer, **options)
         trainer.train()
         assert type(trainer.optimizer.optimizer).__module__.startswith("gradweld") == attached
+        trainer.args.max_grad_norm /= 4
+        trainer.train()
         keys = "loss", "grad_norm", "learning_rate"
         logs = [[entry[key] for key in keys] for entry in trainer.state.log_history[:-1]]
         results.append((torch.tensor(logs).nan_to_num(-1, -1), trainer.model.cpu().state_dict()))
@@ -135,6 +137,10 @@ def attach_wrongly(rank, folder):
     trainer.create_optimizer()
     with pytest.raises(ValueError, match="already has an optimizer"):
         gradweld.hf.attach(trainer)
+    gradweld.hf.attach(trainer := make_trainer(folder))
+    trainer.optimizer = torch.optim.AdamW(trainer.model.parameters())
+    with pytest.raises(TypeError, match="of its own"):
+        trainer.train()
 
 
 def test_a_trainer_that_would_learn_differently_is_refused(tmp_path):

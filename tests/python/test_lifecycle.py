@@ -1,5 +1,6 @@
 """Whole programs: their imports, forks, interrupts and exits."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -73,9 +74,10 @@ def test_forked_data_loaders_come_and_go(workers, cluster):
 
 
 def interrupt_steps(rank):
-    weight = torch.zeros(4_000_000, requires_grad=True)
-    weight.grad = torch.ones_like(weight)
-    optimizer = gradweld.optim.Adam([weight], lr=1.0, betas=(0.0, 0.0), eps=0.0, max_grad_norm=1e9)
+    weights = [torch.zeros(4_000_000), torch.zeros(10)[::2]]
+    for weight in weights:
+        weight.requires_grad_().grad = torch.ones_like(weight)
+    optimizer = gradweld.optim.Adam(weights, lr=1.0, betas=(0.0, 0.0), eps=0.0, max_grad_norm=1e9)
     for turn in range(30):
         try:
             threading.Timer(0.002 * turn, signal.raise_signal, [signal.SIGINT]).start()
@@ -86,11 +88,60 @@ def interrupt_steps(rank):
         except KeyboardInterrupt:
             pass
     optimizer.step()
-    return weight.min().item(), weight.max().item(), -optimizer.state[weight]["step"].item()
+    steps = {-optimizer.state[weight]["step"].item() for weight in weights}
+    return steps, set(torch.cat(weights).unique().tolist())
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_ctrl_c_leaves_whole_steps_and_a_usable_optimizer(workers, cluster):
     environment = cluster.add_workers(workers) if workers else {}
-    ((least, most, steps),) = run_ranks(1, interrupt_steps, environment=environment)
-    assert least == most == steps
+    ((steps, values),) = run_ranks(1, interrupt_steps, environment=environment)
+    assert len(steps) == 1
+    assert values == steps
+
+
+@pytest.mark.parametrize("change", ["read", "cast"])
+def test_an_interrupt_at_any_line_before_a_step_loses_no_state(change):
+    def interrupt(frame, event, _):
+        if "gradweld/_s" not in frame.f_code.co_filename:
+            return None
+        if event == "line" and next(lines) == target:
+            raise KeyboardInterrupt
+        return interrupt
+
+    weight = torch.zeros(3, requires_grad=True)
+    optimizer = gradweld.optim.Adam([weight], lr=1.0, betas=(0.0, 0.0), eps=0.0)
+    for target in itertools.count():
+        weight.grad = None
+        if change == "cast":
+            weight.data = weight.data.to((torch.float32, torch.float64)[target % 2])
+        optimizer.state[weight].get("step")
+        weight.grad, lines = torch.ones_like(weight), itertools.count()
+        sys.settrace(interrupt)
+        try:
+            optimizer.step()
+            break
+        except KeyboardInterrupt:
+            optimizer.step()
+        finally:
+            sys.settrace(None)
+        assert optimizer.state_dict()["state"][0]["step"] == -weight[0]
+    assert target > 50
+
+
+def interrupt_one_rank(rank):
+    model = torch.nn.BatchNorm1d(4)
+    optimizer = gradweld.optim.SGD(model.parameters(), lr=1.0, data_parallel=True)
+    optimizer.attach(model)
+    model.bias.grad = torch.ones_like(model.bias)
+    optimizer.step()
+    model.running_mean += 1 + rank
+    if rank == 1:
+        sys.setprofile(lambda frame, *_: frame.f_code.co_name == "_warn_of_skips" and 1 / 0)
+    with contextlib.suppress(ZeroDivisionError):
+        optimizer.step()
+    return model.running_mean[0].item()
+
+
+def test_a_rank_that_raises_as_its_step_ends_still_shares_the_buffers():
+    assert run_ranks(2, interrupt_one_rank) == [1, 1]

@@ -106,6 +106,27 @@ def test_ranks_that_ran_out_catch_up_for_the_next_epoch(workers, device, cluster
     assert results[0][1:4] == (8, 10, pytest.approx(0.01 / 11))
 
 
+def one_rank_never_steps(rank):
+    model, average = network(0), nn.Embedding(5_000_000, 4)
+    optimizer = gradweld.optim.SGD(model.parameters(), data_parallel=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=16, growth_interval=1)
+    for steps in (3 * rank, 1):
+        with optimizer.join(average):
+            for step in range(steps):
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model, rank, step)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                average.weight.data += 1
+    return scaler.get_scale(), average.weight[-1].tolist()
+
+
+def test_a_rank_with_no_batches_catches_up_with_the_scale_and_a_large_object():
+    first, second = run_ranks(2, one_rank_never_steps)
+    assert first == second
+    assert first[0] == 256
+
+
 def misuse(rank, what):
     model = network(0)
     optimizer = gradweld.optim.SGD(model.parameters(), data_parallel=True)

@@ -43,11 +43,12 @@ def alone(batches, steps=range(4), model=None, optimizer=None):
     return whole(model), norms
 
 
+def gathered(tensors):
+    return [(t.full_tensor() if isinstance(t, DTensor) else t).detach().cpu() for t in tensors]
+
+
 def whole(model):
-    return [
-        (p.full_tensor() if isinstance(p, DTensor) else p).detach().cpu()
-        for p in model.parameters()
-    ]
+    return gathered(model.parameters())
 
 
 def wrap(way, device, dtype=torch.float32):
@@ -80,6 +81,10 @@ def wrapped(rank, way, device):
     model, batch = wrap(way, device)
     optimizer = gradweld.optim.AdamW(model.parameters(), max_grad_norm=LIMIT, **OPTIONS)
     norms = run_steps(model, optimizer, batch, range(4), device)
+    if device == "cpu":
+        # Not taken from one process, since on Gloo PyTorch 2.8's FSDP2 sums instead of averaging.
+        norm = nn.utils.get_total_norm(gathered(p.grad for p in model.parameters()))
+        assert norms[-1] == pytest.approx(norm.item(), rel=1e-5)
     return whole(model.to(device) if way == "offloaded" else model), norms
 
 
@@ -101,7 +106,7 @@ def test_on_gloo(way, ranks, batches, workers, cluster):
     environment = cluster.add_workers(workers) if workers else {"GRADWELD_THREADS": "2"}
     results = run_ranks(ranks, wrapped, way, "cpu", environment=environment)
     for result in results:
-        assert_near(result, alone(batches))
+        assert_near(result[0], alone(batches)[0])
         assert result[1] == results[0][1]
 
 
@@ -132,8 +137,8 @@ def resumable(rank, folder, steps, device, dtype=torch.float32):
     run_steps(model, optimizer, batch, steps, device, dtype)
     if steps[0] == 0:
         checkpoint.save(state(), checkpoint_id=folder)
-    gathered = state_dicts.StateDictOptions(full_state_dict=True, cpu_offload=True)
-    return whole(model), state_dicts.get_optimizer_state_dict(model, optimizer, options=gathered)
+    options = state_dicts.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    return whole(model), state_dicts.get_optimizer_state_dict(model, optimizer, options=options)
 
 
 def test_a_sharded_checkpoint_resumes_on_another_number_of_ranks(tmp_path):

@@ -6,6 +6,7 @@
 
 #include <cstring>
 #include <random>
+#include <set>
 
 #include "tests/support.h"
 #include "tests/worker/reference.h"
@@ -336,6 +337,17 @@ TEST_P(KernelsTest, ChecksumsEqualTheHostsAndNoticeAFlipOrASwap) {
   }
   std::swap_ranges(bytes.begin(), bytes.begin() + 64, bytes.begin() + 64);
   EXPECT_NE(HostChecksum(bytes.data(), kSize), whole);
+}
+
+TEST(Checksum, TellsConstantAndNegatedTensorsApart) {
+  for (const size_t count : {1, 2, 4, 8, 64, 1024, 1 << 17}) {
+    std::set<uint64_t> seen;
+    for (const float value : {0.0F, -0.0F, 1.0F, -1.0F, 0.5F, 2.0F, -2.0F, 0.1F, -0.1F}) {
+      const std::vector<float> plane(count, value);
+      const auto bytes = std::as_bytes(std::span(plane));
+      EXPECT_TRUE(seen.insert(HostChecksum(bytes.data(), std::ssize(bytes))).second) << count;
+    }
+  }
 }
 
 class CombineTest : public KernelsTest {};

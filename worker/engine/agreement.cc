@@ -26,9 +26,9 @@ std::optional<std::string> DescribeDifference(int speaker, const Proposal& a, in
     if (!first && of_a != of_b) first = BothSides(what, speaker, of_a, rank, of_b);
   };
   const auto limit = [](const Proposal& p) { return p.clips ? Show(p.max_grad_norm) : "None"; };
-  compare("max_grad_norm", limit(a), limit(b));
+  if (!b.idle) compare("max_grad_norm", limit(a), limit(b));
   compare("the number of parameter groups", a.groups.size(), b.groups.size());
-  for (size_t g = 0; !first && g < a.groups.size(); ++g) {
+  for (size_t g = 0; !first && !b.idle && g < a.groups.size(); ++g) {
     GroupOptions::ForEach([&](const char* name, auto member) {
       if (a.groups[g].*member == b.groups[g].*member) return;
       compare(absl::StrCat(name, " of parameter group ", g), Show(a.groups[g].*member),
@@ -99,7 +99,6 @@ absl::Status CheckAgreement(std::span<const Proposal> proposals,
           BothSides("the next operation", speaker, first.Title(), rank, other.Title()) +
           ". Every rank must run the same operations in the same order.");
     }
-    if (other.idle && other.route == first.route) continue;
     const std::optional<std::string> difference =
         other.route == first.route
             ? DescribeDifference(speaker, first, rank, other)
@@ -110,7 +109,7 @@ absl::Status CheckAgreement(std::span<const Proposal> proposals,
     }
     const auto [sample, _] = std::ranges::mismatch(first.samples, other.samples, {},
                                                    &WeightSample::bytes, &WeightSample::bytes);
-    if (first.action == Action::kStep && sample != first.samples.end()) {
+    if (first.action == Action::kStep && !other.idle && sample != first.samples.end()) {
       return absl::InvalidArgumentError(
           absl::StrCat(first.Title(), ": ", Drift(*specs[speaker], sample->tensor, speaker, rank)));
     }
