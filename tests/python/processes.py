@@ -78,6 +78,8 @@ def _run_rank(rank, world_size, folder, backend, environment, function, argument
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world_size)
     try:
         result = function(rank, *arguments)

@@ -1,8 +1,10 @@
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 from torch.profiler import ProfilerActivity, profile
 
 import gradweld
+from processes import run_ranks
 from twins import Twins, parameters
 
 pytestmark = pytest.mark.gpu
@@ -70,3 +72,30 @@ def test_state_that_does_not_fit_the_gpu_is_refused_and_fits_later():
     del ballast
     optimizer.step()
     assert weight[-1].item() == pytest.approx(-1)
+
+
+def sharded_steps(rank):
+    model = fully_shard(torch.nn.Linear(64, 64, device="cuda"))
+    model(torch.ones(64, device="cuda")).sum().backward()
+    optimizer = gradweld.optim.AdamW(model.parameters(), max_grad_norm=1.0)
+    optimizer.step()
+    torch.cuda._sleep(4_000_000_000)
+    for _ in range(5):
+        optimizer.step()
+    return torch.cuda.current_stream().query()
+
+
+def test_a_global_norm_on_nccl_does_not_wait_for_the_gpu():
+    assert run_ranks(1, sharded_steps, backend="nccl") == [False]
+
+
+def capture_a_step(rank):
+    optimizer = started(3)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph"):
+        optimizer.step()
+    optimizer.step()
+    return optimizer.state_dict()["state"][0]["step"]
+
+
+def test_capturing_a_step_is_refused():
+    assert run_ranks(1, capture_a_step) == [2]

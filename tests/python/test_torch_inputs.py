@@ -65,7 +65,8 @@ def test_valid_inputs(info, dtype, device):
 
 @each_optimizer
 def test_invalid_inputs(info, device):
-    inputs = info.optim_error_inputs_func(device=device, dtype=torch.float32)
+    # Those for a GPU are only what it adds.
+    inputs = [i for on in {"cpu", device} for i in info.optim_error_inputs_func(on, torch.float32)]
     assert len(inputs) > 5
     for each in inputs:
         given = each.optimizer_error_input
