@@ -29,6 +29,8 @@ def run_rank(
     if case.ranks > 1 or case.form == "sharded":
         store = f"file://{folder}/store"
         backend = "nccl" if case.device == "cuda" and case.form == "sharded" else "gloo"
+        if backend == "nccl":
+            torch.cuda.init()
         dist.init_process_group(backend, init_method=store, rank=rank, world_size=case.ranks)
     result = measure(case, rank, args.rounds, lambda c: floor_of(c, args.floors))
     if rank == 0:

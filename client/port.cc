@@ -57,7 +57,8 @@ Task Port::RunPhases(Operation& operation) {
       GW_CO_TRY(co_await ExchangeSquares(operation));
     }
   }
-  co_return co_await Conclude(operation);
+  if (lane_ != 0 && verdict_.audit.period == 0) co_return absl::OkStatus();
+  co_return co_await ReceiveDecoded(link_.host(), &operation.epilogues[lane_]);
 }
 
 Task Port::Upload(const Operation& operation, Phase phase) {
@@ -73,6 +74,7 @@ Task Port::Upload(const Operation& operation, Phase phase) {
     }
     if (!pieces.empty()) GW_CO_TRY(co_await Send(link_.tensors(), pieces));
   }
+  if (phase.updates() && verdict_.audit.period != 0) co_return co_await SendChecksums();
   co_return absl::OkStatus();
 }
 
@@ -85,8 +87,10 @@ Task Port::Download(const Operation& operation, Phase phase) {
     pieces.clear();
     Gather(route.spec, chunks.parts(), operation.values, &pieces);
     if (!is_source()) GW_CO_TRY(AddChecksums(chunks, pieces));
+    if (chunks.is_last()) NoteChecksumsTaken();
     GW_CO_TRY(co_await Receive(link_.tensors(), pieces));
   }
+  NoteChecksumsTaken();
   co_return absl::OkStatus();
 }
 
@@ -102,6 +106,7 @@ Task Port::ExchangeSquares(Operation& operation) {
 }
 
 absl::Status Port::StartChecksums(const Operation& operation) {
+  checksums_taken_ = false;
   const bool taken = verdict_.audit.period != 0 && !operation.proposal.idle;
   checksums_.assign(taken ? operation.route->shards[lane_].size() : 0, 0);
   const int64_t size = std::ssize(std::as_bytes(std::span(checksums_)));
@@ -123,16 +128,19 @@ absl::Status Port::AddChecksums(const Chunks& chunks, Pieces weights) {
   return device_->AddChecksums(rows_);
 }
 
-Task Port::Conclude(Operation& operation) {
-  if (lane_ != 0 && verdict_.audit.period == 0) co_return absl::OkStatus();
+void Port::NoteChecksumsTaken() {
+  checksums_taken_ = true;
+  stream().NoteProgress();
+}
+
+// They go while the lane works on the last chunk, so the step needs no further round trip.
+Task Port::SendChecksums() {
+  co_await Until([&] { return checksums_taken_; });
   if (const int64_t size = std::ssize(std::as_bytes(std::span(checksums_))); size > 0) {
     GW_CO_TRY(device_->CopyNow(checksums_.data(), totals_.data(), size));
   }
-  if (verdict_.audit.period != 0) {
-    const std::string message = Encode(checksums_);
-    GW_CO_TRY(co_await SendMessage(link_.host(), message));
-  }
-  co_return co_await ReceiveDecoded(link_.host(), &operation.epilogues[lane_]);
+  const std::string message = Encode(checksums_);
+  co_return co_await SendMessage(link_.host(), message);
 }
 
 Task Port::MoveState(Operation& operation) {

@@ -31,13 +31,14 @@ class Port {
   Task Upload(const Operation& operation, Phase phase);
   Task Download(const Operation& operation, Phase phase);
   Task ExchangeSquares(Operation& operation);
-  Task Conclude(Operation& operation);
   Task MoveState(Operation& operation);
 
   // Each rank takes checksums of its weights just before it sends or overwrites them, while they
   // are needed in the cache anyway.
   absl::Status StartChecksums(const Operation& operation);
   absl::Status AddChecksums(const Chunks& chunks, Pieces weights);
+  void NoteChecksumsTaken();
+  Task SendChecksums();
 
   bool is_source() const { return verdict_.source == rank_; }
 
@@ -50,6 +51,7 @@ class Port {
   std::vector<uint64_t> checksums_;  // For each slice, or empty if none are being taken.
   Buffer totals_;                    // The same, on the device.
   std::vector<ChecksumRow> rows_;
+  bool checksums_taken_ = false;
 };
 
 }  // namespace gradweld

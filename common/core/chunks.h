@@ -28,6 +28,7 @@ class Chunks {
   // Moves to the next chunk. Returns false after the last.
   bool Next();
   const std::vector<Part>& parts() const { return parts_; }
+  bool is_last() const { return slice_ == std::ssize(shard_); }
   uint32_t number() const { return number_; }
 
  private:

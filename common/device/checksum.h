@@ -19,8 +19,9 @@ struct ChecksumRow {
 // The checksum is the sum of these over the 64-bit words, the last of them padded with zeros.
 // Folding a full product lets every bit reach the others, so regular edits do not cancel out.
 GW_PORTABLE uint64_t ChecksumTerm(uint64_t word, uint64_t index) {
-  const __uint128_t product = __uint128_t{word ^ (index * 0x9e3779b97f4a7c15)} * 0xbf58476d1ce4e5b9;
-  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+  constexpr uint64_t kFactor = 0xbf58476d1ce4e5b9;
+  const uint64_t keyed = word ^ (index * 0x9e3779b97f4a7c15);
+  return (keyed * kFactor) ^ static_cast<uint64_t>((__uint128_t{keyed} * kFactor) >> 64);
 }
 
 GW_PORTABLE uint64_t WordAt(const std::byte* data, int64_t size, int64_t index) {

@@ -132,13 +132,13 @@ std::vector<uint8_t> ActiveTensors(std::span<const Proposal> proposals) {
 }
 
 Audit AuditOf(std::span<const Proposal> proposals, const RouteSpec& spec, uint32_t turn) {
-  constexpr int64_t kLeastBytes = 8 << 20;
-  constexpr int64_t kLongestPeriod = 16;
+  constexpr int64_t kSmallModelBytes = 8 << 20;
+  constexpr uint32_t kPeriod = 16;
   if (proposals.size() == 1 || proposals[0].action != Action::kStep) return {};
-  if (std::ranges::any_of(proposals, &Proposal::edited)) return {.period = 1};
   int64_t bytes = 0;
   for (const TensorSpec& tensor : spec.tensors) bytes += tensor.bytes();
-  return {static_cast<uint32_t>(std::min(1 + (bytes - 1) / kLeastBytes, kLongestPeriod)), turn};
+  const bool whole = bytes <= kSmallModelBytes || std::ranges::any_of(proposals, &Proposal::edited);
+  return {whole ? 1 : kPeriod, turn};
 }
 
 std::string DescribeDrift(std::span<const std::vector<uint64_t>> checksums, const Shard& shard,

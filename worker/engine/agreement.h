@@ -21,7 +21,7 @@ int Speaker(std::span<const Proposal> proposals);
 // Which tensors take part: those that are present on any rank.
 std::vector<uint8_t> ActiveTensors(std::span<const Proposal> proposals);
 
-// Reading all of the weights would slow a large model's step by a twelfth. So unless some rank has
+// Reading all of the weights would slow a large model's step by a third. So unless some rank has
 // seen an edit, steps take turns at parts of them.
 Audit AuditOf(std::span<const Proposal> proposals, const RouteSpec& spec, uint32_t turn);
 

@@ -146,7 +146,9 @@ Task Execution::Conclude() {
   const std::string epilogue =
       Encode(Epilogue{.skips = std::atomic_ref(*bench_.skips()).load(std::memory_order_relaxed),
                       .drift = DescribeDrift(checksums, route_.shard(), route_.spec())});
-  for (int rank = 0; rank < links_.size(); ++rank) {
+  // The lender hears last, since its caller may be running this Stream and stops when it has.
+  for (int turn = 1, lender = links_.Lender(); turn <= links_.size(); ++turn) {
+    const int rank = (lender + turn) % links_.size();
     GW_CO_TRY(LostRank(rank, co_await SendMessage(links_[rank].host(), epilogue)));
   }
   co_return absl::OkStatus();
