@@ -98,15 +98,12 @@ void ParameterReader::ReadGradient(int index, const TensorSpec& spec, GroupReadi
   const Slot& slot = slots_[index];
   nb::object gradient = slot.parameter.attr(grad_);
   if (gradient.is_none()) return;
-  // The imaginary part of a conjugate is negated lazily, and has no gaps if it is one element.
-  if (slot.complex || !IsOrdinary(gradient) ||
-      (spec.count() == 1 && nb::bool_(gradient.attr("is_neg")()))) {
-    gradient = plain_gradient_(slot.parameter);
-  }
+  if (slot.complex || !IsOrdinary(gradient)) gradient = plain_gradient_(slot.parameter);
   std::optional<std::byte*> address;
   try {
     const TensorView view(gradient);
-    if (view.Matches(spec) && view.IsOn(device_) && view.HasStrides(slot.strides)) {
+    if (view.Matches(spec) && view.IsOn(device_) && view.HasStrides(slot.strides) &&
+        !view.IsLazy(gradient)) {
       address = view.data();
     }
   } catch (const nb::python_error&) {

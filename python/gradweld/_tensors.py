@@ -33,7 +33,7 @@ def plain_gradient(parameter: Tensor) -> Tensor:
             "gradweld's optimizers do not support sparse gradients, since their state is dense. "
             "Pass sparse=False to the embedding, or give it an optimizer of torch's."
         )
-    return plain(_dtensors.placed_like(gradient, parameter).resolve_conj().resolve_neg())
+    return plain(_dtensors.placed_like(gradient, parameter).resolve_conj())
 
 
 def refuse_differentiable() -> NoReturn:

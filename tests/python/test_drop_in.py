@@ -272,8 +272,10 @@ def test_a_lazily_negated_gradient_keeps_its_sign():
     def loop(library):
         real, imaginary = (torch.ones(1, requires_grad=True) for _ in range(2))
         (torch.complex(real, imaginary).conj() * (1 + 2j)).real.sum().backward()
-        library.SGD([real, imaginary], 0.1).step()
-        return real, imaginary
+        dense = torch.ones(4, requires_grad=True)
+        dense.grad = torch._neg_view(torch.ones(4))
+        library.SGD([real, imaginary, dense], 0.1).step()
+        return real, imaginary, dense
 
     assert_same_with_both(loop)
 
