@@ -46,6 +46,7 @@ Client::Client(ClientOptions options, const Streams& streams)
       streams_(streams),
       courier_(options_.rank,
                [this](int lane, const absl::Status& cause) { OnBreak(lane, cause); }),
+      shipper_([this](std::shared_ptr<Operation> shipment) { return Dispatch(std::move(shipment)); }),
       dispatcher_([this](int lane, const absl::Status& cause) { OnBreak(lane, cause); }) {}
 
 Client::~Client() { Fail(Closed()); }
@@ -63,6 +64,7 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Create(ClientOptions options,
   join.set_rank(options.rank);
   join.set_world_size(options.world_size);
   join.set_device_kind(static_cast<v1::DeviceKind>(options.device.kind));
+  join.set_offload(options.offload);
   join.set_timeout_seconds(absl::ToDoubleSeconds(options.timeout));
   join.set_host_identity(options.host.empty() ? HostIdentity() : options.host);
   if (options.local_worker) join.set_worker(options.local_worker->incarnation);
@@ -103,8 +105,9 @@ absl::Status Client::Connect(const v1::Admission& admission) {
   Wiring wiring = Wire(options_, admission, streams_);
   worker_names_ = std::move(wiring.worker_names);
   transports_ = std::move(wiring.summary);
-  std::vector<std::unique_ptr<Device>> devices;
-  while (wiring.status.ok() && devices.size() < wiring.steps.size()) {
+  job_ = admission.job();
+  std::vector<std::shared_ptr<Device>> devices;
+  while (wiring.status.ok() && devices.size() <= wiring.steps.size()) {
     auto device = Device::Open(options_.device);
     wiring.status = device.status();
     if (device.ok()) devices.push_back(*std::move(device));
@@ -119,11 +122,16 @@ absl::Status Client::Connect(const v1::Admission& admission) {
     return wiring.status;
   }
   solo_ = options_.world_size == 1 && std::ranges::all_of(wiring.bulk, &Link::lends);
+  in_place_ = solo_ && wiring.workers_kind == options_.device.kind;
+  device_ = std::move(devices.back());
+  devices.pop_back();
+  const auto pinned = Arena::Shared(Arena::Backing::StagingOf(device_), HostMemory().total,
+                                    static_cast<int>(streams_.size()));
   std::vector<std::unique_ptr<Port>> ports;
   ports.reserve(devices.size());
   for (int lane = 0; lane < std::ssize(devices); ++lane) {
-    ports.push_back(std::make_unique<Port>(options_.rank, lane, std::move(wiring.steps[lane]),
-                                           std::move(devices[lane])));
+    ports.push_back(std::make_unique<Port>(Port::Place{options_.rank, lane, wiring.workers_kind}, std::move(wiring.steps[lane]),
+                                           std::move(devices[lane]), Arena::Account(pinned, lane % pinned->pools())));
   }
   if (!ports.empty()) dispatcher_.Start(std::move(ports));
   const bool fuses =
@@ -143,9 +151,9 @@ void Client::OnBreak(int lane, const absl::Status& cause) {
 }
 
 absl::StatusOr<std::shared_ptr<const Route>> Client::SealParameters(
-    Rule rule, bool clips, std::vector<TensorSpec> tensors) {
+    Rule rule, bool clips, std::vector<TensorSpec> tensors, bool ships) {
   const absl::MutexLock lock(&seal_mutex_);
-  GW_ASSIGN(Route route, membership_->Seal({rule, clips && !solo_, std::move(tensors)}));
+  GW_ASSIGN(Route route, membership_->Seal({rule, ships || (clips && !solo_), std::move(tensors), lends_state()}));
   return std::make_shared<const Route>(std::move(route));
 }
 
@@ -177,7 +185,24 @@ absl::StatusOr<Handle> Client::Start(Action action, std::shared_ptr<const Route>
   }
   operation->inputs = std::move(request.gradients);
   operation->values = std::move(request.weights);
-  if (!solo_) GW_TRY(FetchForPeers(*operation));
+  if (request.shipped) {
+    proposal.scaled = proposal.local.loss_scale != 0;
+    shipper_.Feed(*operation);
+  }
+  if (!in_place_ || request.shipped) GW_TRY(FetchForPeers(*operation));
+  operation->producers = {request.local.cuda_stream};
+  return Dispatch(std::move(operation));
+}
+
+// Lanes that work in place queue behind the last producer. Any other work waits on the host.
+absl::StatusOr<Handle> Client::Dispatch(std::shared_ptr<Operation> operation) {
+  std::vector<uint64_t>& producers = operation->producers;
+  if (!producers.empty()) operation->proposal.local.cuda_stream = producers.back();
+  if (options_.device.kind == DeviceId::kCuda && (!in_place_ || producers.size() > 1)) {
+    for (const uint64_t cuda_stream : producers) {
+      GW_ASSIGN(operation->markers.emplace_back(), device_->Mark(cuda_stream));
+    }
+  }
   return dispatcher_.Submit(std::move(operation));
 }
 
@@ -194,11 +219,12 @@ absl::Status Client::FetchForPeers(Operation& step) const {
   GW_TRY(fetch(proposal.loss_scale, proposal.local.loss_scale));
   GW_TRY(fetch(found_inf, proposal.local.found_inf));
   proposal.found_inf = found_inf != 0;
+  if (options_.world_size == 1) return absl::OkStatus();
 
   // Each step looks at other tensors, and at other places in them.
   const std::vector<TensorSpec>& tensors = step.route->spec.tensors;
   const uint64_t steps = dispatcher_.progress().steps;
-  proposal.samples.resize(options_.world_size > 1 ? std::min(tensors.size(), kWeightSamples) : 0);
+  proposal.samples.resize(std::min(tensors.size(), kWeightSamples));
   for (size_t i = 0; i < proposal.samples.size(); ++i) {
     WeightSample& sample = proposal.samples[i];
     sample.tensor = static_cast<int32_t>((i * tensors.size() / proposal.samples.size() + steps) %
@@ -244,6 +270,11 @@ Handle Client::ReadState(std::shared_ptr<const Route> parameters, StateView stat
 
 Handle Client::ReadReport(std::shared_ptr<const Route> parameters) {
   return dispatcher_.Submit(NewOperation(Action::kReadReport, std::move(parameters)));
+}
+
+absl::StatusOr<std::vector<LentState>> Client::BorrowState(const Route& parameters) const {
+  if (!options_.local_worker) return absl::FailedPreconditionError("the state is in other processes");
+  return options_.local_worker->lend(job_, parameters.id);
 }
 
 void Client::Leave() {

@@ -9,6 +9,7 @@
 #include "client/dispatcher.h"
 #include "client/membership.h"
 #include "client/options.h"
+#include "client/shipper.h"
 
 namespace gradweld {
 
@@ -25,6 +26,8 @@ struct StepRequest {
   bool idle = false;
   // The weights were changed since the last step, so the ranks compare all of them.
   bool edited = false;
+  // The gradients are those that were shipped. They may carry a loss scale, but no found_inf.
+  bool shipped = false;
   // For a norm that spans jobs of one rank each, in device memory. Measure writes one for each lane
   // that the Route involves, at the lane's index. Step then reads the total over all jobs.
   ExactSum* outside_squares = nullptr;
@@ -59,8 +62,10 @@ class Client {
 
   // Has the workers allocate state for the job's parameters. A later call may add parameters at the
   // end; the others keep their state. Fails with ResourceExhausted if there is no room.
+  // `ships` must be set, in every call, for the Shipper.
   absl::StatusOr<std::shared_ptr<const Route>> SealParameters(Rule rule, bool clips,
-                                                              std::vector<TensorSpec> tensors);
+                                                              std::vector<TensorSpec> tensors, bool ships = false);
+  Shipper& shipper() { return shipper_; }
 
   // These start when their Handle is waited for. Any rank may read without the others.
   // A step that shows the ranks' weights to have differed may land, and then fails.
@@ -73,6 +78,9 @@ class Client {
   Handle ReadSteps(std::shared_ptr<const Route> parameters);
   Handle ReadState(std::shared_ptr<const Route> parameters, StateView state);
   Handle ReadReport(std::shared_ptr<const Route> parameters);
+
+  // Instead of a copy, if lends_state(). No operation may be under way.
+  absl::StatusOr<std::vector<LentState>> BorrowState(const Route& parameters) const;
 
   // Leaves the job in good order, cancelling what is unfinished. Without this, destroying the
   // Client fails the job.
@@ -89,6 +97,9 @@ class Client {
   const ClientOptions& options() const { return options_; }
   // Whether it is the only rank and all of its lanes are in this process.
   bool solo() const { return solo_; }
+  // Whether those lanes also work on its tensors where they are.
+  bool in_place() const { return in_place_; }
+  bool lends_state() const { return solo_ && options_.offload; }
   // Which transports it got, and why.
   const std::string& transports() const { return transports_; }
 
@@ -99,6 +110,7 @@ class Client {
   void Fail(const absl::Status& error);
   absl::StatusOr<Handle> Start(Action action, std::shared_ptr<const Route> parameters,
                                StepRequest request);
+  absl::StatusOr<Handle> Dispatch(std::shared_ptr<Operation> operation);
   absl::Status FetchForPeers(Operation& step) const;
   void OnBreak(int lane, const absl::Status& cause);
 
@@ -107,11 +119,15 @@ class Client {
   std::vector<std::string> worker_names_;
   std::string transports_;
   std::atomic<bool> left_ = false;
+  JobId job_ = 0;
   bool solo_ = false;
+  bool in_place_ = false;
+  std::shared_ptr<Device> device_;  // For marks and pinned memory.
 
   absl::Mutex seal_mutex_;
   TaskGroup unused_links_;
   Courier courier_;
+  Shipper shipper_;
   Dispatcher dispatcher_;
   std::unique_ptr<Membership> membership_;
 };

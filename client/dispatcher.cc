@@ -3,6 +3,28 @@
 #include <algorithm>
 
 namespace gradweld {
+namespace {
+
+// Only the lead asks the driver, whose lock the trainer needs for every launch.
+Task AwaitInputs(Stream& stream, const Operation& operation) {
+  constexpr std::chrono::microseconds kPollInterval(50);
+  for (const Marker& marker : operation.markers) {
+    absl::StatusOr<bool> passed;
+    co_await Until([&] {
+      if (stream.arming()) stream.WakeAt(Stream::Clock::now() + kPollInterval);
+      return (passed = marker()).value_or(true);
+    });
+    GW_CO_TRY(passed.status());
+  }
+  co_return absl::OkStatus();
+}
+
+bool InvolvesFollowers(const Proposal& proposal, const Verdict& verdict) {
+  if (proposal.action == Action::kShip) return std::ranges::count(verdict.active, 1) > 0;
+  return proposal.action != Action::kReadReport;
+}
+
+}  // namespace
 
 void Dispatcher::Start(std::vector<std::unique_ptr<Port>> ports) {
   work_ = std::vector<std::atomic<Operation*>>(ports.size());
@@ -15,13 +37,12 @@ void Dispatcher::Start(std::vector<std::unique_ptr<Port>> ports) {
 
 Handle Dispatcher::Submit(std::shared_ptr<Operation> operation) {
   if (streams_.empty()) {
-    operation->Finish(absl::FailedPreconditionError("this client was not made for an optimizer"));
+    operation->End(absl::FailedPreconditionError("this client was not made for an optimizer"));
     return Handle(std::move(operation));
   }
   operation->stream = streams_[0];
   operation->epilogues.resize(streams_.size());
   operation->proposal.route = operation->route->id;
-  operation->encoded_proposal = Encode(operation->proposal);
   for (int lane = 0; lane < std::ssize(streams_); ++lane) {
     if (operation->route->Involves(lane)) operation->streams.push_back(streams_[lane]);
   }
@@ -30,13 +51,14 @@ Handle Dispatcher::Submit(std::shared_ptr<Operation> operation) {
     if (failure_.ok()) {
       queue_.push_back(operation);
     } else {
-      operation->Finish(failure_);
+      operation->End(failure_);
     }
     if (IsCollective(operation->proposal.action)) {
       ++progress_.started;
       progress_.last = operation->proposal.Title();
     }
   }
+  if (operation->conclude) streams_[0]->Wake();  // Nobody may be about to wait for it.
   return Handle(std::move(operation));
 }
 
@@ -44,7 +66,7 @@ void Dispatcher::Fail(const absl::Status& error) {
   tasks_.Cancel();
   const absl::MutexLock lock(&mutex_);
   failure_.Update(error);
-  for (const auto& operation : std::exchange(queue_, {})) operation->Finish(failure_);
+  for (const auto& operation : std::exchange(queue_, {})) operation->End(failure_);
 }
 
 Dispatcher::Progress Dispatcher::progress() const {
@@ -66,12 +88,12 @@ void Dispatcher::FinishFront(absl::Status outcome) {
     progress_.skips = std::max(progress_.skips, epilogue.skips);
     if (!epilogue.drift.empty()) outcome.Update(absl::InvalidArgumentError(epilogue.drift));
   }
-  operation.Finish(std::move(outcome));
+  operation.End(std::move(outcome));
   queue_.pop_front();
 }
 
 Task Dispatcher::Lead(std::unique_ptr<Port> port) {
-  absl::Status status;
+  absl::Status status = co_await port->Open();
   while (status.ok()) {
     std::shared_ptr<Operation> operation;
     co_await Until([&] { return (operation = Front()) != nullptr; });
@@ -83,13 +105,17 @@ Task Dispatcher::Lead(std::unique_ptr<Port> port) {
 }
 
 Task Dispatcher::RunAsLead(Port& port, Operation& operation) {
+  GW_CO_TRY(co_await AwaitInputs(port.stream(), operation));
+  if (operation.prepare) operation.prepare(operation);
+  operation.encoded_proposal = Encode(operation.proposal);
   GW_CO_TRY(co_await port.Propose(operation));
   if (port.refusal().ok()) {
     const Stream::Busy busy(port.stream());
     operation.agreed = true;
-    if (operation.proposal.action != Action::kReadReport) EnlistFollowers(operation);
+    if (InvolvesFollowers(operation.proposal, port.verdict())) EnlistFollowers(operation);
     GW_CO_TRY(co_await port.CarryOut(operation));
     co_await Until([&] { return operation.unfinished_lanes == 0; });
+    if (operation.conclude) operation.conclude(operation);
   }
   FinishFront(port.refusal());
   co_return absl::OkStatus();
@@ -107,7 +133,7 @@ void Dispatcher::EnlistFollowers(Operation& operation) {
 
 // Lane 0 has accepted the operation and may have begun it, so here a refusal is fatal too.
 Task Dispatcher::Follow(int lane, std::unique_ptr<Port> port) {
-  absl::Status status;
+  absl::Status status = co_await port->Open();
   while (status.ok()) {
     co_await Until([&] { return work_[lane] != nullptr; });
     Operation& operation = *work_[lane].exchange(nullptr);

@@ -44,6 +44,7 @@ void Handle::Lend(int thread) const {
 }
 
 const Verdict& Handle::verdict() const { return As<Operation>().verdict; }
+const Arrivals& Handle::arrivals() const { return As<Operation>().arrivals.value(); }
 const std::vector<int64_t>& Handle::steps() const { return As<Operation>().state.steps; }
 
 }  // namespace gradweld

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "absl/time/time.h"
+#include "client/arrivals.h"
 #include "client/completion.h"
 #include "common/core/protocol.h"
 #include "common/rpc/messages.h"
@@ -11,8 +12,8 @@
 namespace gradweld {
 
 // The result of an operation. The operation's tensors must stay valid until it is done, whatever
-// its outcome; from then on nothing touches them. A step on a GPU is done when it is queued on the
-// CUDA stream, and a collective when its results are there. A Handle that is not yet done must not
+// its outcome; from then on nothing touches them. A step on a GPU's own worker is done when it is
+// queued on the CUDA stream, and anything else when its results are there. A Handle that is not yet done must not
 // outlive its Client.
 class Handle {
  public:
@@ -46,6 +47,8 @@ class Handle {
   // Once it is done: lane 0's answer, or a blank one if it never began. That has the tensors that a
   // step wrote, a meeting's notes, and what ReadReport fetched.
   const Verdict& verdict() const;
+  // Of a step of shipped gradients, which runs whether or not it is waited for.
+  const Arrivals& arrivals() const;
   // Once ReadSteps is done.
   const std::vector<int64_t>& steps() const;
 

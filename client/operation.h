@@ -2,14 +2,18 @@
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "client/arrivals.h"
 #include "client/completion.h"
 #include "common/core/exact_sum.h"
 #include "common/core/protocol.h"
+#include "common/device/device.h"
 #include "common/device/stream.h"
 
 namespace gradweld {
@@ -48,6 +52,11 @@ class SquaresMeeting {
 
 // One of an optimizer's operations, as its Handle and the Tasks that carry it out share it.
 struct Operation final : Completion {
+  void End(absl::Status outcome) {
+    Finish(std::move(outcome));
+    if (arrivals) arrivals->Close();
+  }
+
   std::shared_ptr<const Route> route;
   Proposal proposal;
   std::string encoded_proposal;
@@ -57,6 +66,14 @@ struct Operation final : Completion {
   std::vector<std::byte*> values;
   ExactSum* outside_squares = nullptr;  // See StepRequest.
   StateView state;  // Read by kLoadState, and filled in by kReadSteps and kReadState.
+
+  // The CUDA streams that make its inputs, and marks in them that it must wait for.
+  std::vector<uint64_t> producers;
+  std::vector<Marker> markers;
+  // If set, the lead calls these just before it proposes, and once it has been carried out.
+  std::function<void(Operation&)> prepare;
+  std::function<void(const Operation&)> conclude;
+  std::optional<Arrivals> arrivals;  // Of a step of shipped gradients.
 
   Verdict verdict;                  // Lane 0's, once it has accepted.
   std::vector<Epilogue> epilogues;  // For each lane.

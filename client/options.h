@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
+#include "common/core/lent_state.h"
 #include "common/device/device.h"
 #include "common/rpc/connection.h"
 #include "common/transport/listener.h"
@@ -13,6 +15,7 @@ namespace gradweld {
 struct LocalWorker {
   std::string incarnation;
   LinkHost* host = nullptr;
+  std::function<absl::StatusOr<std::vector<LentState>>(JobId, RouteId)> lend;
 };
 
 struct ClientOptions {
@@ -22,6 +25,7 @@ struct ClientOptions {
   int world_size = 1;
   bool optimizes = false;       // Whether it will run an optimizer, beside collectives.
   DeviceId device;              // Where its parameters are.
+  bool offload = false;         // Its state must be on CPU workers.
   std::string fusion_strategy;  // To begin with. Empty for the default.
   // How long to wait for a rank that is alive.
   absl::Duration timeout = absl::Minutes(30);

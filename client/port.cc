@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/transport/message.h"
+#include "common/transport/staged_link.h"
 
 namespace gradweld {
 namespace {
@@ -20,7 +21,7 @@ void Gather(const RouteSpec& spec, const std::vector<Part>& parts,
 }  // namespace
 
 Task Port::Propose(const Operation& operation) {
-  if (ReadsGradients(operation.proposal.action)) {
+  if (ReadsGradients(operation.proposal.action) && link_.shares_queue()) {
     GW_CO_TRY(device_->Adopt(operation.proposal.local.cuda_stream));
   }
   GW_CO_TRY(co_await SendMessage(link_.host(), operation.encoded_proposal));
@@ -49,9 +50,16 @@ Task Port::RunPhases(Operation& operation) {
   }
   GW_CO_TRY(StartChecksums(operation));
   for (const Phase phase : verdict_.phases) {
+    if (phase.updates() && operation.arrivals && lane_ == 0) {
+      Ruling ruling;
+      GW_CO_TRY(co_await ReceiveDecoded(link_.host(), &ruling));
+      operation.arrivals->Decide(ruling);
+    }
     GW_CO_TRY(co_await Both(Upload(operation, phase), Download(operation, phase)));
+    if (operation.proposal.action == Action::kShip) co_return absl::OkStatus();
     if (operation.proposal.action == Action::kMeasure) {
-      co_return co_await Receive(link_.tensors(), BytesOf(operation.outside_squares + lane_));
+      GW_CO_TRY(co_await Receive(link_.tensors(), BytesOf(operation.outside_squares + lane_)));
+      co_return co_await Flush(link_.tensors());
     }
     if (phase.work == Phase::kPrepare && operation.route->InvolvedLanes() > 1) {
       GW_CO_TRY(co_await ExchangeSquares(operation));
@@ -64,8 +72,7 @@ Task Port::RunPhases(Operation& operation) {
 Task Port::Upload(const Operation& operation, Phase phase) {
   const Route& route = *operation.route;
   std::vector<Bytes> pieces;
-  for (Chunks chunks(route.shards[lane_], verdict_.active, verdict_.chunk_elements);
-       chunks.Next();) {
+  for (Chunks chunks = ChunksOf(operation); chunks.Next();) {
     pieces.clear();
     if (phase.inputs) Gather(route.spec, chunks.parts(), operation.inputs, &pieces);
     if (phase.updates() && is_source()) {
@@ -74,24 +81,57 @@ Task Port::Upload(const Operation& operation, Phase phase) {
     }
     if (!pieces.empty()) GW_CO_TRY(co_await Send(link_.tensors(), pieces));
   }
+  GW_CO_TRY(co_await Flush(link_.tensors()));
   if (phase.updates() && verdict_.audit.period != 0) co_return co_await SendChecksums();
   co_return absl::OkStatus();
 }
 
-Task Port::Download(const Operation& operation, Phase phase) {
+Task Port::Download(Operation& operation, Phase phase) {
   if (!phase.updates()) co_return absl::OkStatus();
   const Route& route = *operation.route;
   std::vector<Bytes> pieces;
-  for (Chunks chunks(route.shards[lane_], verdict_.active, verdict_.chunk_elements);
-       chunks.Next();) {
+  for (Chunks chunks = ChunksOf(operation); chunks.Next();) {
     pieces.clear();
     Gather(route.spec, chunks.parts(), operation.values, &pieces);
     if (!is_source()) GW_CO_TRY(AddChecksums(chunks, pieces));
     if (chunks.is_last()) NoteChecksumsTaken();
-    GW_CO_TRY(co_await Receive(link_.tensors(), pieces));
+    Task receipt = operation.arrivals ? ReceiveArriving(pieces, chunks.parts(), *operation.arrivals)
+                                      : Receive(link_.tensors(), pieces);
+    GW_CO_TRY(co_await receipt);
   }
   NoteChecksumsTaken();
-  co_return absl::OkStatus();
+  GW_CO_TRY(co_await Flush(link_.tensors()));
+  absl::Status failure;
+  if (operation.arrivals) {
+    co_await Until([&] { return NoteArrivals(*operation.arrivals, failure) || !failure.ok(); });
+  }
+  co_return failure;
+}
+
+Task Port::ReceiveArriving(Pieces pieces, const std::vector<Part>& parts, Arrivals& arrivals) {
+  Link& link = link_.tensors();
+  absl::Status failure;
+  co_await Until([&] {
+    NoteArrivals(arrivals, failure);
+    if (link.TryReceive(pieces)) return true;
+    failure.Update(link.status());
+    return !failure.ok();
+  });
+  const absl::StatusOr<Ticket> ticket = failure.ok() ? device_->Signal() : failure;
+  if (ticket.ok()) arriving_.emplace_back(*ticket, parts);
+  co_return ticket.status();
+}
+
+bool Port::NoteArrivals(Arrivals& arrivals, absl::Status& failure) {
+  for (; !arriving_.empty() && HasPassed(*device_, arriving_.front().first, stream(), failure);
+       arriving_.pop_front()) {
+    arrivals.Land(arriving_.front().second);
+  }
+  return arriving_.empty();
+}
+
+Chunks Port::ChunksOf(const Operation& operation) const {
+  return {operation.route->shards[lane_], verdict_.active, verdict_.chunk_elements, verdict_.turn};
 }
 
 // No lane gets the total, and so none changes anything, before all have prepared.

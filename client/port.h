@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -12,13 +13,29 @@ namespace gradweld {
 // A rank's side of its conversation with one lane: see common/core/protocol.h.
 class Port {
  public:
-  Port(int rank, int lane, std::unique_ptr<Link> link, std::unique_ptr<Device> device)
-      : rank_(rank), lane_(lane), device_(std::move(device)), link_(std::move(link), *device_) {}
+  struct Place {
+    int rank;
+    int lane;
+    DeviceId::Kind lanes_kind;
+  };
+
+  Port(Place place, std::unique_ptr<Link> link, std::shared_ptr<Device> device,
+       Arena::Account pinned)
+      : rank_(place.rank),
+        lane_(place.lane),
+        lanes_kind_(place.lanes_kind),
+        device_(std::move(device)),
+        pinned_(std::move(pinned)),
+        link_(std::move(link)) {}
+
+  // Must come first.
+  Task Open() { return link_.OpenAtRank(*device_, lanes_kind_, pinned_); }
 
   Stream& stream() const { return link_.host().stream(); }
 
   // Sends the proposal and waits for the verdict, which refusal() then gives.
   Task Propose(const Operation& operation);
+  const Verdict& verdict() const { return verdict_; }
   absl::Status refusal() const {
     return {static_cast<absl::StatusCode>(verdict_.code), verdict_.refusal};
   }
@@ -29,7 +46,12 @@ class Port {
  private:
   Task RunPhases(Operation& operation);
   Task Upload(const Operation& operation, Phase phase);
-  Task Download(const Operation& operation, Phase phase);
+  Task Download(Operation& operation, Phase phase);
+  // Like Receive, but tells `arrivals` of each chunk once it is in the weights.
+  Task ReceiveArriving(Pieces pieces, const std::vector<Part>& parts, Arrivals& arrivals);
+  // Returns whether no chunk is still on its way there.
+  bool NoteArrivals(Arrivals& arrivals, absl::Status& failure);
+  Chunks ChunksOf(const Operation& operation) const;
   Task ExchangeSquares(Operation& operation);
   Task MoveState(Operation& operation);
 
@@ -44,12 +66,15 @@ class Port {
 
   const int rank_;
   const int lane_;
-  const std::unique_ptr<Device> device_;
-  const TensorLink link_;
+  const DeviceId::Kind lanes_kind_;
+  const std::shared_ptr<Device> device_;
+  Arena::Account pinned_;
+  Buffer totals_;  // The checksums on the device. It must outlive the Link's queued work.
+  TensorLink link_;
   Verdict verdict_;
+  std::deque<std::pair<Ticket, std::vector<Part>>> arriving_;
 
   std::vector<uint64_t> checksums_;  // For each slice, or empty if none are being taken.
-  Buffer totals_;                    // The same, on the device.
   std::vector<ChecksumRow> rows_;
   bool checksums_taken_ = false;
 };

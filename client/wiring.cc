@@ -21,7 +21,8 @@ LinkSizes BulkSizes(const ClientOptions& options, const Topology& topology) {
 LinkSizes StepSizes(const ClientOptions& options, const v1::WorkerInfo& worker,
                     Transport transport) {
   if (options.link_sizes) return *options.link_sizes;
-  // Each copy to or from a GPU ends in a wait, so they must be few.
+  if (const char* tune = std::getenv("GW_TUNE_WINDOW")) return {.window = std::atol(tune) << 10, .ring = std::atol(tune) << 11};
+  // A copy to or from a GPU takes microseconds to start, so it must be long.
   if (options.device.kind == DeviceId::kCuda || worker.device_kind() == v1::DEVICE_KIND_CUDA) {
     return {.window = 4 << 20, .ring = 8 << 20};
   }
@@ -31,10 +32,10 @@ LinkSizes StepSizes(const ClientOptions& options, const v1::WorkerInfo& worker,
   return {.window = 256 << 10, .ring = options.local_worker ? 512 << 10 : 1 << 20};
 }
 
-absl::StatusOr<std::unique_ptr<Link>> OpenLocal(LinkHost& host, const LinkRequest& request) {
+absl::StatusOr<std::unique_ptr<Link>> OpenLocal(LinkHost& host, const LinkRequest& request, int64_t window) {
   std::unique_ptr<Link> ours;
   GW_TRY(host.Accept(request, [&](Stream& stream) {
-    auto [a, b] = MakeInProcessLinks(stream);
+    auto [a, b] = MakeInProcessLinks(stream, window);
     ours = std::move(a);
     return std::move(b);
   }));
@@ -45,7 +46,11 @@ absl::StatusOr<std::unique_ptr<Link>> Open(const ClientOptions& options,
                                            const v1::WorkerInfo& worker, const LinkRequest& request,
                                            std::optional<LinkSizes> sizes, Stream& stream) {
   if (options.local_worker && options.local_worker->incarnation == worker.incarnation()) {
-    return OpenLocal(*options.local_worker->host, request);
+    const bool is_staged = request.channel == Channel::kSteps && options.offload &&
+                           options.device.kind == DeviceId::kCuda;
+    return OpenLocal(
+        *options.local_worker->host, request,
+        is_staged ? StepSizes(options, worker, Transport::kInProcess).window : kUnlimitedWindow);
   }
   LinkEndpoint endpoint{.local_socket = worker.data_socket()};
   GW_ASSIGN(endpoint.tcp, Address::Parse(worker.data_address()));
@@ -78,6 +83,7 @@ Wiring Wire(const ClientOptions& options, const v1::Admission& admission, const 
   const LinkSizes bulk_sizes = BulkSizes(options, FromProto(admission.topology()));
   for (const v1::LaneRange& range : admission.lanes()) {
     const v1::WorkerInfo& worker = range.worker();
+    wiring.workers_kind = static_cast<DeviceId::Kind>(worker.device_kind());
     const auto open = [&](Channel channel, std::optional<LinkSizes> sizes, Wiring::Links& links) {
       if (!wiring.status.ok()) return;
       request.channel = channel;

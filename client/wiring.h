@@ -16,6 +16,7 @@ struct Wiring {
   Links bulk;                             // For each lane.
   Links control;                          // To lane 0.
   std::vector<std::string> worker_names;  // For each lane.
+  DeviceId::Kind workers_kind = DeviceId::kCpu;
   absl::Status status;  // If not OK, these are the Links that were opened before the failure.
   std::string summary;  // Which transports were chosen, and why.
 };

@@ -11,19 +11,20 @@ gradweld_library(gradweld_access
   PUBLIC gradweld_core PRIVATE OpenSSL::Crypto)
 
 gradweld_library(gradweld_device
-  SOURCES device/checksum.cc device/device.cc device/host.cc device/stream.cc
+  SOURCES device/arena.cc device/checksum.cc device/device.cc device/host.cc device/stream.cc
           device/strided_copy.cc device/task.cc
   PUBLIC gradweld_core absl::synchronization absl::time Threads::Threads PRIVATE Boost::headers)
 if(GRADWELD_HAS_CUDA)
-  target_sources(gradweld_device PRIVATE device/checksum.cu device/cuda_device.cc device/strided_copy.cu)
+  target_sources(gradweld_device PRIVATE device/checksum.cu device/copies.cu
+                 device/cuda_device.cc device/strided_copy.cu)
   target_link_libraries(gradweld_device PUBLIC CUDA::cudart_static)
 endif()
 
 gradweld_library(gradweld_transport
-  SOURCES transport/address.cc transport/dialer.cc transport/handshake.cc
+  SOURCES transport/address.cc transport/berths.cc transport/dialer.cc transport/handshake.cc
           transport/in_process_link.cc transport/link.cc transport/listener.cc transport/message.cc
           transport/segment.cc transport/shared_memory_link.cc transport/socket.cc
-          transport/tcp_link.cc transport/tensor_link.cc
+          transport/staged_link.cc transport/tcp_link.cc transport/tensor_link.cc
   PUBLIC gradweld_device PRIVATE gradweld_access Boost::headers)
 
 gradweld_library(gradweld_telemetry

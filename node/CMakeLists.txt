@@ -3,7 +3,7 @@ gradweld_library(gradweld_node
   PUBLIC gradweld_client PRIVATE gradweld_coordinator gradweld_worker)
 
 add_executable(gradweld gateway.cc program/daemon.cc program/main.cc program/status.cc
-               program/toml_config.cc program/up.cc)
+               program/streams.cc program/table.cc program/toml_config.cc program/up.cc)
 target_link_libraries(gradweld PRIVATE gradweld_client gradweld_coordinator gradweld_worker
                       CLI11::CLI11
                       tomlplusplus::tomlplusplus)

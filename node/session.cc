@@ -81,7 +81,7 @@ absl::Status Session::Start() {
     ranks.push_back(Whereabouts::Parse(whereabouts));
   }
   share_ = ShareOf(ranks, options_.rank, HostCpus().quota);
-  const bool on_gpu = options_.device.kind == DeviceId::kCuda;
+  const bool on_gpu = options_.device.kind == DeviceId::kCuda && !options_.offload;
   const int threads = on_gpu ? 1 : options_.settings.threads.value_or(share_.threads);
   // Daemons may be on these cores too.
   const bool has_cores = embedded() && !share_.oversubscribed && threads <= share_.threads;
@@ -171,6 +171,7 @@ absl::StatusOr<std::string> Session::Join(const std::string& job, const std::str
                         .world_size = options_.world_size,
                         .optimizes = options_.optimizes,
                         .device = options_.device,
+                        .offload = options_.offload,
                         .fusion_strategy = options_.settings.fusion_strategy,
                         .timeout = options_.settings.timeout,
                         .force_tcp = options_.settings.force_tcp};
@@ -188,18 +189,19 @@ absl::StatusOr<std::string> Session::Join(const std::string& job, const std::str
         !share_.oversubscribed && !options.force_tcp) {
       options.chunk_bytes = kChunkBytesAmongMany;
     }
-    options.local_worker = {worker_->info().incarnation(), &worker_->link_host()};
+    options.local_worker = {worker_->info().incarnation(), &worker_->link_host(), std::bind_front(&Engine::Lend, &worker_->engine())};
   }
   GW_ASSIGN(client_, Client::Create(std::move(options), streams_));
   return "";
 }
 
 absl::Status Session::StartWorker(const CoordinatorTarget& coordinator) {
-  GW_ASSIGN(const auto device, Device::Open(options_.device));
+  const DeviceId id = options_.offload ? DeviceId() : options_.device;
+  GW_ASSIGN(const auto device, Device::Open(id));
   GW_ASSIGN(const MemoryInfo memory, device->Memory());
   WorkerOptions options{.coordinator = coordinator,
                         .name = absl::StrCat("the worker in rank ", options_.rank),
-                        .device = options_.device,
+                        .device = id,
                         .memory_bytes = memory.total,
                         .reconnects = false};
   if (options_.world_size > 1) {

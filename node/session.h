@@ -20,6 +20,7 @@ struct SessionOptions {
   int world_size = 1;
   bool optimizes = false;
   DeviceId device;
+  bool offload = false;
   // On daemons, ranks that know the job's name need no `gather`.
   std::string job;
   // Asked now and then while it waits for such ranks.

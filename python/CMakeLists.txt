@@ -3,8 +3,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/collectives.cc binding/errors.cc binding/module.cc binding/optimizer.cc
-  binding/own_protobuf.cc binding/parameter_reader.cc binding/session.cc binding/tensor_view.cc
-  binding/torch_threads.cc)
+  binding/overlap.cc binding/own_protobuf.cc binding/parameter_reader.cc binding/session.cc binding/tensor_view.cc
+  binding/torch_threads.cc binding/waiting.cc)
 target_link_libraries(_native PRIVATE gradweld_node ${CMAKE_DL_LIBS})
 # PyTorch brings its own Protobuf, with the same symbol names. Export only the entry point, and
 # what binding/own_protobuf.cc defines.

@@ -13,6 +13,6 @@ gradweld_library(gradweld_worker
           collectives/lead.cc collectives/listing.cc collectives/matcher.cc collectives/relay.cc
           collectives/scheduler.cc collectives/sequencer.cc collectives/signatures.cc
           engine/agreement.cc engine/engine.cc engine/execution.cc engine/hosted_job.cc
-          engine/lane.cc engine/rank_links.cc engine/state_transfer.cc engine/workbench.cc
-          state/shard_store.cc service/worker.cc
+          engine/kept_sums.cc engine/lane.cc engine/rank_links.cc engine/state_transfer.cc engine/workbench.cc
+          state/shard_store.cc service/worker.cc streams/assignments.cc streams/report.cc
   PUBLIC gradweld_kernels gradweld_rpc gradweld_telemetry absl::btree)

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
@@ -32,6 +33,14 @@ class Buffer {
 
   std::byte* data() const { return data_.get(); }
   int64_t size() const { return size_; }
+
+  // Some of it, which keeps all of it alive.
+  Buffer Part(std::byte* first, int64_t size) const {
+    return {first, size, [whole = data_](std::byte* /*first*/) {}};
+  }
+  bool Contains(const std::byte* address) const {
+    return std::less_equal()(data(), address) && std::less()(address, data() + size_);
+  }
 
   template <class T>
   T* as() const {

@@ -21,14 +21,14 @@ struct Part {
 class Chunks {
  public:
   // Leaves out tensors whose `active` flag is 0. A chunk's parts, each padded, come to at most
-  // `limit` elements, which must be a block or more.
-  Chunks(const Shard& shard, std::span<const uint8_t> active, int64_t limit)
-      : shard_(shard), active_(active), limit_(limit) {}
+  // `limit` elements, which must be a block or more. Tensors go by their `turn`, if that is given.
+  Chunks(const Shard& shard, std::span<const uint8_t> active, int64_t limit,
+         std::span<const int32_t> turn = {});
 
   // Moves to the next chunk. Returns false after the last.
   bool Next();
   const std::vector<Part>& parts() const { return parts_; }
-  bool is_last() const { return slice_ == std::ssize(shard_); }
+  bool is_last() const { return place_ == std::ssize(shard_); }
   uint32_t number() const { return number_; }
 
  private:
@@ -36,7 +36,8 @@ class Chunks {
   std::span<const uint8_t> active_;
   int64_t limit_;
   uint32_t number_ = 0;
-  int slice_ = 0;
+  std::vector<int> order_;  // Of the slices. Empty for that of the shard.
+  int place_ = 0;
   int64_t taken_ = 0;
   std::vector<Part> parts_;
 };

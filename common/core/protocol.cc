@@ -10,6 +10,8 @@ const char* NameOf(Action action) {
       return "meeting";
     case Action::kMeasure:
       return "measuring the gradient";
+    case Action::kShip:
+      return "shipping of gradients";
     case Action::kStep:
       return "optimizer step";
     case Action::kLoadState:
@@ -28,8 +30,15 @@ std::string Proposal::Title() const {
 }
 
 std::vector<Phase> PhasesOf(const Proposal& proposal, const RouteSpec& spec) {
-  if (proposal.action == Action::kMeasure) return {{.work = Phase::kPrepare, .inputs = true}};
-  if (proposal.action != Action::kStep) return {};
+  if (!ReadsGradients(proposal.action)) return {};
+  if (proposal.action != Action::kStep) return {{.work = Phase::kPrepare, .inputs = true}};
+  if (proposal.shipped) {
+    std::vector<Phase> phases{{.work = Phase::kUpdate, .inputs = false}};
+    if (proposal.clips || proposal.scaled) {
+      phases.insert(phases.begin(), {.work = Phase::kPrepare, .inputs = false});
+    }
+    return phases;
+  }
   if (!proposal.clips || proposal.measured) return {{.work = Phase::kUpdate, .inputs = true}};
   // Where no sum is kept, the one rank lends its gradients a second time.
   return {{.work = Phase::kPrepare, .inputs = true},

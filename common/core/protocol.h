@@ -13,6 +13,10 @@
 //
 // A norm that spans several jobs takes two operations. After kMeasure each lane sends its squares,
 // and before the step that follows it gets the total over all jobs.
+//
+// Gradients may also be shipped ahead of their step. Each rank offers those that it has ready, and
+// the lanes take a tensor once every rank offers it or has no more to come. The step then has no
+// inputs, and lane 0 sends a Ruling before the first weights.
 
 #include <array>
 #include <cstdint>
@@ -28,6 +32,7 @@ namespace gradweld {
 enum class Action : uint8_t {
   kMeet,  // Finds out whether every rank proposes it, and passes notes. It has no Route.
   kMeasure,
+  kShip,
   kStep,
   kLoadState,
   // Any rank may ask for these alone.
@@ -38,7 +43,7 @@ enum class Action : uint8_t {
 
 constexpr bool IsCollective(Action action) { return action <= Action::kLoadState; }
 constexpr bool ReadsGradients(Action action) {
-  return action == Action::kMeasure || action == Action::kStep;
+  return action == Action::kMeasure || action == Action::kShip || action == Action::kStep;
 }
 const char* NameOf(Action action);
 
@@ -66,6 +71,17 @@ struct Proposal {
 
   std::string note;  // kMeet.
 
+  // kShip, and a step of shipped gradients. For each tensor: how many shipments its sum holds, with
+  // 2 for any more.
+  std::vector<uint8_t> passes;
+  bool waits = false;  // kShip: the rank will make no more gradients until all are shipped.
+
+  // A step of shipped gradients.
+  bool shipped = false;
+  bool remeasure = false;     // The squares that were taken on arrival are not those of the sums.
+  bool scaled = false;        // The sums carry loss_scale, and may have overflowed.
+  std::vector<int32_t> turn;  // For each tensor. Those with the lowest are updated first.
+
   // kStep. The last three may differ between ranks.
   bool idle = false;  // The rank only takes the new weights. Its own, and its options, may differ.
   bool clips = false;
@@ -85,7 +101,7 @@ struct Proposal {
   std::string Title() const;
   bool Valid() const { return action <= Action::kReadReport; }
   void Fields(auto& archive) {
-    archive(action, name, route, local, present, note, idle, clips, measured, max_grad_norm, groups,
+    archive(action, name, route, local, present, note, passes, waits, shipped, remeasure, scaled, turn, idle, clips, measured, max_grad_norm, groups,
             group_of, samples, edited, loss_scale, found_inf, steps, checksum);
   }
 };
@@ -118,6 +134,8 @@ struct Verdict {
   int32_t source = 0;           // The rank whose values the lane reads.
   int64_t chunk_elements = 0;   // The limit for Chunks.
   std::vector<uint8_t> active;  // For each tensor: whether it takes part.
+  std::vector<int32_t> turn;    // As in Proposal. Empty for the order of the Route.
+  bool settled = false;         // kShip: every rank waits, and none had anything left.
   std::vector<Phase> phases;
   bool clips = false;
   Audit audit;
@@ -128,9 +146,14 @@ struct Verdict {
   uint64_t skips = 0;              // which also says how many steps have been skipped.
 
   void Fields(auto& archive) {
-    archive(code, refusal, source, chunk_elements, active, phases, clips, audit, notes, steps,
+    archive(code, refusal, source, chunk_elements, active, turn, settled, phases, clips, audit, notes, steps,
             report, skips);
   }
+};
+
+struct Ruling {
+  StepReport report{};
+  uint64_t skips = 0;
 };
 
 struct Epilogue {

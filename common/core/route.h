@@ -46,9 +46,12 @@ struct TensorSpec {
 // What a rank asks the coordinator to seal: an optimizer's parameters.
 struct RouteSpec {
   Rule rule = Rule::kAdam;
-  // Whether workers hold the summed gradient between the two phases of a clipped step.
+  // Whether workers hold the summed gradient: between the two phases of a clipped step, or from
+  // the time it is shipped.
   bool keeps_sum = false;
   std::vector<TensorSpec> tensors;
+  // Whether the job's one worker keeps each plane of a tensor in one piece, so that it can lend it.
+  bool whole_planes = false;
 
   bool HasPlane(int tensor, int plane) const;
   // Of each element in the tensor's planes and sum.

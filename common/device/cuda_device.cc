@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <cstring>
+
 #include "absl/cleanup/cleanup.h"
 #include "common/core/text.h"
 #include "common/device/launches.h"
@@ -76,13 +79,19 @@ absl::StatusOr<Buffer> CudaDevice::Allocate(int64_t size) {
   void* data = nullptr;
   GW_TRY(CudaStatus(cudaMalloc(&data, size), doing.c_str()));
   Buffer buffer = Own(data, size, index_, cudaFree);
-  // On a stream of its own, since the trainer's may be busy for longer than a lease.
-  cudaStream_t aside = nullptr;
-  GW_TRY(CudaStatus(cudaStreamCreateWithFlags(&aside, cudaStreamNonBlocking), doing.c_str()));
-  const absl::Cleanup destroy = [aside] { cudaStreamDestroy(aside); };
-  GW_TRY(CudaStatus(cudaMemsetAsync(data, 0, size, aside), doing.c_str()));
-  GW_TRY(CudaStatus(cudaStreamSynchronize(aside), doing.c_str()));
+  GW_TRY(ZeroNow(buffer.data(), size));
   return buffer;
+}
+
+// On a stream of its own, since the trainer's may be busy for longer than a lease.
+absl::Status CudaDevice::ZeroNow(std::byte* data, int64_t size) {
+  const ScopedCudaDevice scope(index_);
+  const char* const doing = "clearing memory";
+  cudaStream_t aside = nullptr;
+  GW_TRY(CudaStatus(cudaStreamCreateWithFlags(&aside, cudaStreamNonBlocking), doing));
+  const absl::Cleanup destroy = [aside] { cudaStreamDestroy(aside); };
+  GW_TRY(CudaStatus(cudaMemsetAsync(data, 0, size, aside), doing));
+  return CudaStatus(cudaStreamSynchronize(aside), doing);
 }
 
 absl::StatusOr<Buffer> CudaDevice::AllocateBriefly(int64_t size) {
@@ -102,8 +111,34 @@ absl::StatusOr<Buffer> CudaDevice::AllocateBriefly(int64_t size) {
 absl::StatusOr<Buffer> CudaDevice::AllocateStaging(int64_t size) {
   const ScopedCudaDevice scope(index_);
   void* data = nullptr;
-  GW_TRY(CudaStatus(cudaMallocHost(&data, size), "allocating pinned memory"));
+  const std::string doing = "allocating " + FormatExactBytes(size) + " of pinned memory";
+  GW_TRY(CudaStatus(cudaMallocHost(&data, size), doing.c_str()));
+  std::memset(data, 0, size);
   return Own(data, size, index_, cudaFreeHost);
+}
+
+absl::StatusOr<Buffer> CudaDevice::Pin(Bytes memory) {
+  const ScopedCudaDevice scope(index_);
+  GW_TRY(CudaStatus(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterDefault),
+                    "pinning memory"));
+  return Own(memory.data(), std::ssize(memory), index_, cudaHostUnregister);
+}
+
+absl::StatusOr<std::string> CudaDevice::Export(const Buffer& memory) {
+  const ScopedCudaDevice scope(index_);
+  cudaIpcMemHandle_t handle;
+  GW_TRY(CudaStatus(cudaIpcGetMemHandle(&handle, memory.data()), "sharing memory"));
+  return std::string(handle.reserved, sizeof handle.reserved);
+}
+
+absl::StatusOr<Buffer> CudaDevice::Import(const std::string& name, int64_t size) {
+  const ScopedCudaDevice scope(index_);
+  cudaIpcMemHandle_t handle{};
+  name.copy(handle.reserved, sizeof handle.reserved);
+  void* data = nullptr;
+  GW_TRY(CudaStatus(cudaIpcOpenMemHandle(&data, handle, cudaIpcMemLazyEnablePeerAccess),
+                    "opening a worker's memory"));
+  return Own(data, size, index_, cudaIpcCloseMemHandle);
 }
 
 absl::Status CudaDevice::Adopt(uint64_t cuda_stream) {
@@ -122,8 +157,15 @@ absl::Status CudaDevice::Adopt(uint64_t cuda_stream) {
 
 absl::Status CudaDevice::StepAside() {
   const ScopedCudaDevice scope(index_);
-  GW_TRY(CudaStatus(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "making a stream"));
-  own_stream_ = OwnStream(stream_, index_);
+  // Its kernels are short, and should not queue behind a forward pass.
+  int least = 0;
+  int greatest = 0;
+  cudaStream_t created = nullptr;
+  const char* const doing = "making a stream";
+  GW_TRY(CudaStatus(cudaDeviceGetStreamPriorityRange(&least, &greatest), doing));
+  GW_TRY(CudaStatus(cudaStreamCreateWithPriority(&created, cudaStreamNonBlocking, greatest), doing));
+  own_stream_ = OwnStream(created, index_);
+  stream_ = created;
   return absl::OkStatus();
 }
 
@@ -148,6 +190,52 @@ absl::StatusOr<Marker> CudaDevice::Mark(uint64_t cuda_stream) const {
     GW_TRY(CudaStatus(state, doing));
     return true;
   };
+}
+
+absl::StatusOr<Marker> CudaDevice::MarkOwn() const {
+  return Mark(reinterpret_cast<uintptr_t>(stream()));
+}
+
+absl::StatusOr<Ticket> CudaDevice::Signal() {
+  static auto* const write =
+      DriverFunction<int(cudaStream_t, void*, uint64_t, unsigned)>("cuStreamWriteValue64_v2");
+  if (passed_.size() == 0) {
+    GW_ASSIGN(passed_, AllocateStaging(sizeof(Ticket)));
+  }
+  const ScopedCudaDevice scope(index_);
+  // The driver's error codes are the runtime's.
+  GW_TRY(CudaStatus(static_cast<cudaError_t>(write(stream_, passed_.data(), signalled_ + 1, 0)),
+                    "marking its queue"));
+  return ++signalled_;
+}
+
+bool CudaDevice::Passed(Ticket ticket) const {
+  return std::atomic_ref(*passed_.as<Ticket>()).load(std::memory_order_acquire) >= ticket;
+}
+
+absl::Status CudaDevice::Health() const {
+  const ScopedCudaDevice scope(index_);
+  const cudaError_t state = cudaStreamQuery(stream_);
+  return CudaStatus(state == cudaErrorNotReady ? cudaSuccess : state, "running queued work");
+}
+
+// A copy engine takes microseconds for each row, so many small ones go to one kernel. A few do not,
+// since a kernel may have to wait for the trainer's.
+absl::Status CudaDevice::CopyAll(std::span<const CopyRow> rows) {
+  constexpr int kManyRows = 12;
+  const auto is_small = [](const CopyRow& row) { return row.size <= 64 << 10; };
+  const bool gathers = std::ranges::count_if(rows, is_small) >= kManyRows;
+  const ScopedCudaDevice scope(index_);
+  small_rows_.clear();
+  for (const CopyRow& row : rows) {
+    if (gathers && is_small(row)) {
+      small_rows_.push_back(row);
+    } else {
+      GW_TRY(CudaStatus(cudaMemcpyAsync(row.to, row.from, row.size, cudaMemcpyDefault, stream_),
+                        "copying"));
+    }
+  }
+  return gathers ? CudaStatus(LaunchCopies(small_rows_, stream_), "copying") : absl::OkStatus();
 }
 
 absl::Status CudaDevice::Copy(void* to, const void* from, int64_t size) {

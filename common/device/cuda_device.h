@@ -2,7 +2,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <memory>
+#include <vector>
 
 #include "common/device/device.h"
 
@@ -31,9 +33,18 @@ class CudaDevice final : public Device {
   absl::StatusOr<Buffer> Allocate(int64_t size) override;
   absl::StatusOr<Buffer> AllocateBriefly(int64_t size) override;
   absl::StatusOr<Buffer> AllocateStaging(int64_t size) override;
+  absl::StatusOr<Buffer> Pin(Bytes memory) override;
+  absl::Status ZeroNow(std::byte* data, int64_t size) override;
+  absl::StatusOr<std::string> Export(const Buffer& memory) override;
+  absl::StatusOr<Buffer> Import(const std::string& name, int64_t size) override;
   absl::Status Adopt(uint64_t cuda_stream) override;
   absl::Status StepAside() override;
   absl::StatusOr<Marker> Mark(uint64_t cuda_stream) const override;
+  absl::StatusOr<Marker> MarkOwn() const override;
+  absl::StatusOr<Ticket> Signal() override;
+  bool Passed(Ticket ticket) const override;
+  absl::Status Health() const override;
+  absl::Status CopyAll(std::span<const CopyRow> rows) override;
   absl::Status Copy(void* to, const void* from, int64_t size) override;
   absl::Status CopyStrided(const StridedCopy& copy) override;
   absl::Status AddChecksums(std::span<const ChecksumRow> rows) override;
@@ -43,8 +54,11 @@ class CudaDevice final : public Device {
 
  private:
   const int index_;
-  cudaStream_t stream_ = nullptr;
+  std::atomic<cudaStream_t> stream_ = nullptr;
   Buffer own_stream_;
+  Buffer passed_;  // A Ticket, in pinned memory.
+  Ticket signalled_ = 0;
+  std::vector<CopyRow> small_rows_;
 };
 
 }  // namespace gradweld

@@ -35,6 +35,22 @@ class CpuDevice final : public Device {
     return [] { return true; };
   }
 
+  absl::StatusOr<Marker> MarkOwn() const override { return Mark(0); }
+
+  absl::StatusOr<Buffer> Pin(Bytes memory) override {
+    return Buffer(memory.data(), std::ssize(memory), [](std::byte* /*memory*/) {});
+  }
+
+  absl::Status ZeroNow(std::byte* data, int64_t size) override {
+    std::memset(data, 0, size);
+    return absl::OkStatus();
+  }
+
+  absl::Status CopyAll(std::span<const CopyRow> rows) override {
+    for (const CopyRow& row : rows) GW_TRY(Copy(row.to, row.from, row.size));
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<Buffer> AllocateBriefly(int64_t size) override {
     void* const small = size < kHugePage ? std::malloc(size) : nullptr;
     if (small == nullptr) return AllocateHost(size);
@@ -52,7 +68,7 @@ class CpuDevice final : public Device {
   }
 
   absl::Status Copy(void* to, const void* from, int64_t size) override {
-    std::memcpy(to, from, size);
+    if (to != from) std::memcpy(to, from, size);
     return absl::OkStatus();
   }
 };

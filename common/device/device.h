@@ -33,6 +33,9 @@ struct MemoryInfo {
 // Says, without waiting, whether a device has got to a point in a queue.
 using Marker = std::function<absl::StatusOr<bool>()>;
 
+// A point in a Device's own queue. Later ones are greater.
+using Ticket = uint64_t;
+
 // A processor's memory, and one ordered queue of work on it. On a GPU the queue is a CUDA stream;
 // on the CPU everything happens at once. Not thread-safe.
 class Device {
@@ -47,8 +50,18 @@ class Device {
   virtual absl::StatusOr<Buffer> Allocate(int64_t size) = 0;
   // Likewise for one operation: it is not zeroed, and freeing it waits for nothing.
   virtual absl::StatusOr<Buffer> AllocateBriefly(int64_t size) = 0;
-  // Host memory that the device copies to and from at full speed, and that its kernels can write.
+  // Zeroed host memory that the device copies to and from at full speed, and that its kernels can write.
   virtual absl::StatusOr<Buffer> AllocateStaging(int64_t size) = 0;
+  // Makes other host memory like that, for as long as the result lives.
+  virtual absl::StatusOr<Buffer> Pin(Bytes memory) = 0;
+  // Waits for no queue. Thread-safe, as are the allocations.
+  virtual absl::Status ZeroNow(std::byte* data, int64_t size) = 0;
+
+  // A name for one whole allocation, by which a process on this host can Import it.
+  virtual absl::StatusOr<std::string> Export(const Buffer& /*memory*/) { return NotShared(); }
+  virtual absl::StatusOr<Buffer> Import(const std::string& /*name*/, int64_t /*size*/) {
+    return NotShared();
+  }
 
   // Queues later work on the caller's CUDA stream, behind all earlier work.
   virtual absl::Status Adopt(uint64_t cuda_stream) = 0;
@@ -56,8 +69,18 @@ class Device {
   virtual absl::Status StepAside() = 0;
   // Marks the end of what is now queued on a caller's CUDA stream. Thread-safe.
   virtual absl::StatusOr<Marker> Mark(uint64_t cuda_stream) const = 0;
+  // Likewise for its own queue.
+  virtual absl::StatusOr<Marker> MarkOwn() const = 0;
+  // Cheaper, for polling from many threads: the queue writes each Ticket where the host sees it.
+  virtual absl::StatusOr<Ticket> Signal() { return 0; }
+  virtual bool Passed(Ticket /*ticket*/) const { return true; }
+  // A queue that has failed passes nothing more.
+  virtual absl::Status Health() const { return absl::OkStatus(); }
+
   // Queues a copy. Either side may be host or device memory.
   virtual absl::Status Copy(void* to, const void* from, int64_t size) = 0;
+  // The host memory among these must be pinned.
+  virtual absl::Status CopyAll(std::span<const CopyRow> rows) = 0;
   virtual absl::Status CopyStrided(const StridedCopy& copy) = 0;
   // Queues checksums. All of the rows' pointers are to device memory.
   virtual absl::Status AddChecksums(std::span<const ChecksumRow> rows) = 0;
@@ -67,6 +90,9 @@ class Device {
     GW_TRY(Copy(to, from, size));
     return Synchronize();
   }
+
+ private:
+  static absl::Status NotShared() { return absl::UnimplementedError("only a GPU's memory is shared"); }
 };
 
 // Zeroed host memory on huge pages, which costs nothing until it is touched and is not inherited

@@ -10,6 +10,7 @@
 namespace gradweld {
 
 cudaError_t LaunchChecksums(std::span<const ChecksumRow> rows, cudaStream_t stream);
+cudaError_t LaunchCopies(std::span<const CopyRow> rows, cudaStream_t stream);
 cudaError_t LaunchStridedCopy(const StridedCopy& copy, cudaStream_t stream);
 
 }  // namespace gradweld

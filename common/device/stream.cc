@@ -215,7 +215,24 @@ bool Stream::PollRound() {
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     entry = entry->fiber->Poll() ? entries_.erase(entry) : std::next(entry);
   }
+  if (!leaving_.empty()) SendOff();
   return progress_;
+}
+
+void Stream::SendOff() {
+  for (const auto& [group, target] : std::exchange(leaving_, {})) {
+    {
+      const std::lock_guard lock(target->inbox_mutex_);
+      for (auto next = entries_.begin(); next != entries_.end();) {
+        const auto entry = next++;
+        if (entry->group != group) continue;
+        entry->fiber->set_progress(&target->progress_);
+        target->inbox_.splice(target->inbox_.end(), entries_, entry);
+      }
+      target->inbox_filled_ = true;
+    }
+    target->Wake();
+  }
 }
 
 // Tasks of one group share memory, so none may run once another is gone. A group that is cancelled
@@ -237,9 +254,23 @@ void TaskGroup::Spawn(Stream& stream, Task task) {
   {
     const absl::MutexLock lock(&mutex_);
     ++running_;
-    if (std::ranges::find(streams_, &stream) == streams_.end()) streams_.push_back(&stream);
+    Uses(stream);
   }
   stream.Add(this, std::move(task));
+}
+
+void TaskGroup::Uses(Stream& stream) {
+  if (std::ranges::find(streams_, &stream) == streams_.end()) streams_.push_back(&stream);
+}
+
+Task TaskGroup::Move(Stream& from, Stream& to) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    Uses(to);
+  }
+  from.leaving_.emplace_back(this, &to);
+  co_await NextRound();
+  co_return absl::OkStatus();
 }
 
 void TaskGroup::Cancel() {

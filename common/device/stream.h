@@ -86,6 +86,7 @@ class Stream {
   void Yield();
   bool PollRound();
   void DropCancelled();
+  void SendOff();
 
   const std::chrono::microseconds spin_;
   const int home_;
@@ -102,6 +103,7 @@ class Stream {
 
   std::mutex driver_;  // Held by whoever runs the Tasks. Guards the rest of this block.
   std::list<Entry> entries_;
+  std::vector<std::pair<TaskGroup*, Stream*>> leaving_;
   bool progress_ = false;
   bool arming_ = false;
   int busy_ = 0;
@@ -126,12 +128,17 @@ class TaskGroup {
   // The Task's result is dropped, so it must deal with its own errors.
   void Spawn(Stream& stream, Task task);
 
+  // Moves its Tasks from one Stream to another. One of them awaits this, while no other can go on
+  // and none is Busy or in Both().
+  Task Move(Stream& from, Stream& to);
+
   // Destroys every Task where it waits, and returns when all are gone. Later Tasks never start.
   // Must not be called from a Task.
   void Cancel();
 
  private:
   friend class Stream;
+  void Uses(Stream& stream) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Ended();
 
   std::atomic<bool> cancelled_ = false;

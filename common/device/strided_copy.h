@@ -7,6 +7,12 @@
 
 namespace gradweld {
 
+struct CopyRow {
+  std::byte* to;
+  const std::byte* from;
+  int64_t size;
+};
+
 // A copy between a tensor with strides and its contiguous form, on one device.
 struct StridedCopy {
   struct Dimension {

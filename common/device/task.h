@@ -88,9 +88,15 @@ class Fiber {
     return true;
   }
 
+  void Pause(std::coroutine_handle<> waiter) {
+    turns_ = 0;
+    Park(waiter, Always);
+  }
+
   // OK until the Task has ended.
   const absl::Status& status() const { return task_.coroutine_.promise().status; }
   bool* progress() const { return progress_; }
+  void set_progress(bool* progress) { progress_ = progress; }
 
  private:
   // After this many waits that did not have to wait, other Fibers get their turn.
@@ -119,6 +125,12 @@ class [[nodiscard]] Until {
 
  private:
   Condition condition_;
+};
+
+// Suspends until the Fiber is next polled.
+class [[nodiscard]] NextRound : public std::suspend_always {
+ public:
+  void await_suspend(Task::Coroutine waiter) const { waiter.promise().fiber->Pause(waiter); }
 };
 
 inline auto UntilCancelled() {

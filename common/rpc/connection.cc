@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kConnectTimeoutMs = 5000;
 
-std::unique_ptr<v1::Coordinator::Stub> Connect(const CoordinatorTarget& target) {
+std::shared_ptr<grpc::Channel> Connect(const CoordinatorTarget& target) {
   InitializeRpc();
   const auto lease_ms = static_cast<int>(absl::ToInt64Milliseconds(kLease));
   grpc::ChannelArguments arguments;
@@ -27,11 +27,11 @@ std::unique_ptr<v1::Coordinator::Stub> Connect(const CoordinatorTarget& target) 
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, lease_ms / 4);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, lease_ms - lease_ms / 4);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  const auto channel =
+  auto channel =
       grpc::CreateCustomChannel(target.address, grpc::InsecureChannelCredentials(), arguments);
   // If this fails, so does the call that follows, and with the reason.
   channel->WaitForConnected(absl::ToChronoTime(absl::Now() + target.patience));
-  return v1::Coordinator::NewStub(channel);
+  return channel;
 }
 
 absl::Status Refusal(const CoordinatorTarget& target, const grpc::Status& status) {
@@ -48,10 +48,15 @@ absl::Status Refusal(const CoordinatorTarget& target, const grpc::Status& status
                                              "). Check the address, and that it is running."));
 }
 
+void Prepare(grpc::ClientContext& context, const CoordinatorTarget& target) {
+  context.AddMetadata(kAuthorizationKey, AuthorizationOf(target.token));
+  context.set_deadline(absl::ToChronoTime(absl::Now() + kLease));
+}
+
 class GrpcConnection final : public Connection {
  public:
   explicit GrpcConnection(const CoordinatorTarget& target)
-      : target_(target), stub_(Connect(target)) {
+      : target_(target), stub_(v1::Coordinator::NewStub(Connect(target))) {
     context_.AddMetadata(kAuthorizationKey, AuthorizationOf(target.token));
     stream_ = stub_->Attend(&context_);
   }
@@ -102,14 +107,27 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const CoordinatorTa
 }
 
 absl::StatusOr<v1::ClusterStatus> FetchStatus(const CoordinatorTarget& target) {
-  const auto stub = Connect(target);
+  const auto stub = v1::Coordinator::NewStub(Connect(target));
   grpc::ClientContext context;
-  context.AddMetadata(kAuthorizationKey, AuthorizationOf(target.token));
-  context.set_deadline(absl::ToChronoTime(absl::Now() + kLease));
+  Prepare(context, target);
   v1::ClusterStatus status;
   const grpc::Status result = stub->GetStatus(&context, v1::StatusRequest(), &status);
   if (!result.ok()) return Refusal(target, result);
   return status;
+}
+
+absl::StatusOr<v1::StreamsReport> FetchStreams(const CoordinatorTarget& target,
+                                               const v1::StreamsRequest& request) {
+  const auto stub = v1::Worker::NewStub(Connect(target));
+  grpc::ClientContext context;
+  Prepare(context, target);
+  v1::StreamsReport report;
+  const grpc::Status result = stub->ManageStreams(&context, request, &report);
+  if (result.ok()) return report;
+  const absl::Status error(static_cast<absl::StatusCode>(result.error_code()),
+                           result.error_message());
+  if (!absl::IsInvalidArgument(error) && !absl::IsNotFound(error)) return Refusal(target, result);
+  return Annotate(target.Describe(), error);
 }
 
 }  // namespace gradweld

@@ -39,5 +39,8 @@ class Connection {
 };
 
 absl::StatusOr<v1::ClusterStatus> FetchStatus(const CoordinatorTarget& target);
+// The target is a worker.
+absl::StatusOr<v1::StreamsReport> FetchStreams(const CoordinatorTarget& target,
+                                               const v1::StreamsRequest& request);
 
 }  // namespace gradweld

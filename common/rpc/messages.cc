@@ -25,6 +25,7 @@ v1::RouteSpec ToProto(const RouteSpec& spec) {
   v1::RouteSpec proto;
   proto.set_rule(static_cast<v1::Rule>(spec.rule));
   proto.set_keeps_sum(spec.keeps_sum);
+  proto.set_whole_planes(spec.whole_planes);
   for (const TensorSpec& tensor : spec.tensors) {
     v1::TensorSpec& out = *proto.add_tensors();
     out.set_dtype(static_cast<v1::DType>(tensor.dtype));
@@ -62,7 +63,7 @@ absl::StatusOr<RouteSpec> FromProto(const v1::RouteSpec& spec) {
   };
   if (!v1::Rule_IsValid(spec.rule())) return absl::InvalidArgumentError("unknown update rule");
   if (std::cmp_greater(spec.tensors_size(), kMaxTensors)) return too_large();
-  RouteSpec result{.rule = static_cast<Rule>(spec.rule()), .keeps_sum = spec.keeps_sum()};
+  RouteSpec result{.rule = static_cast<Rule>(spec.rule()), .keeps_sum = spec.keeps_sum(), .whole_planes = spec.whole_planes()};
   double elements = 0;
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     bool valid = v1::DType_IsValid(tensor.dtype()) &&

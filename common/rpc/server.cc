@@ -16,6 +16,10 @@ namespace {
 
 namespace interception = grpc::experimental;
 
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.raw_code()), MessageOf(status)};
+}
+
 grpc::Status Authorize(const grpc::ServerContextBase& context, const std::string& expected) {
   const auto given = context.client_metadata().find(kAuthorizationKey);
   if (given == context.client_metadata().end()) {
@@ -157,8 +161,7 @@ class CoordinatorService final
                        GrpcCollectStream::Messages* messages) override {
     if (grpc::Status refusal = Authorize(*context, expected_); !refusal.ok()) return refusal;
     GrpcCollectStream stream(*context, *messages);
-    const absl::Status outcome = handler_.Collect(stream);
-    return {static_cast<grpc::StatusCode>(outcome.raw_code()), MessageOf(outcome)};
+    return ToGrpc(handler_.Collect(stream));
   }
 
   grpc::Status GetStatus(grpc::ServerContext* context, const v1::StatusRequest* /*request*/,
@@ -175,19 +178,27 @@ class CoordinatorService final
 
 class WorkerService final : public v1::Worker::Service {
  public:
-  WorkerService(const Token& token, std::function<v1::WorkerStatus()> get_status)
-      : expected_(AuthorizationOf(token)), get_status_(std::move(get_status)) {}
+  WorkerService(const Token& token, WorkerHandler handler)
+      : expected_(AuthorizationOf(token)), handler_(std::move(handler)) {}
 
   grpc::Status GetStatus(grpc::ServerContext* context, const v1::StatusRequest* /*request*/,
                          v1::WorkerStatus* status) override {
     grpc::Status authorization = Authorize(*context, expected_);
-    if (authorization.ok()) *status = get_status_();
+    if (authorization.ok()) *status = handler_.get_status();
     return authorization;
+  }
+
+  grpc::Status ManageStreams(grpc::ServerContext* context, const v1::StreamsRequest* request,
+                             v1::StreamsReport* reply) override {
+    if (grpc::Status refusal = Authorize(*context, expected_); !refusal.ok()) return refusal;
+    absl::StatusOr<v1::StreamsReport> report = handler_.manage_streams(*request);
+    if (report.ok()) *reply = *std::move(report);
+    return ToGrpc(report.status());
   }
 
  private:
   const std::string expected_;
-  const std::function<v1::WorkerStatus()> get_status_;
+  const WorkerHandler handler_;
 };
 
 class GrpcServer final : public RpcServer {
@@ -248,9 +259,9 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::ForCoordinator(const Optio
 }
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::ForWorker(
-    const Options& options, std::function<v1::WorkerStatus()> get_status) {
+    const Options& options, WorkerHandler handler) {
   return GrpcServer::Start(options,
-                           std::make_unique<WorkerService>(options.token, std::move(get_status)));
+                           std::make_unique<WorkerService>(options.token, std::move(handler)));
 }
 
 }  // namespace gradweld

@@ -44,6 +44,12 @@ class CoordinatorHandler {
   virtual v1::ClusterStatus GetStatus() = 0;
 };
 
+// Likewise for the Worker service.
+struct WorkerHandler {
+  std::function<v1::WorkerStatus()> get_status;
+  std::function<absl::StatusOr<v1::StreamsReport>(const v1::StreamsRequest&)> manage_streams;
+};
+
 // A gRPC server with health and reflection, which checks a token on everything but health.
 class RpcServer {
  public:
@@ -56,7 +62,7 @@ class RpcServer {
   static absl::StatusOr<std::unique_ptr<RpcServer>> ForCoordinator(const Options& options,
                                                                    CoordinatorHandler& handler);
   static absl::StatusOr<std::unique_ptr<RpcServer>> ForWorker(
-      const Options& options, std::function<v1::WorkerStatus()> get_status);
+      const Options& options, WorkerHandler handler);
 
   // Gives open calls a moment to finish, then cancels them.
   virtual ~RpcServer() = default;

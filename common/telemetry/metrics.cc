@@ -23,7 +23,7 @@ class SnapshotCollector final : public prometheus::Collectable {
         family = families.insert(family, {metric.name, metric.help, type, {}});
       }
       prometheus::ClientMetric& sample = family->metric.emplace_back();
-      sample.counter.value = sample.gauge.value = static_cast<double>(metric.value);
+      sample.counter.value = sample.gauge.value = metric.value.number;
       for (const auto& [name, value] : metric.labels) sample.label.push_back({name, value});
     }
     return families;

@@ -12,9 +12,14 @@ namespace gradweld {
 
 // One sample. A name that ends in "_total" is a counter; any other is a gauge.
 struct Metric {
+  struct Value {
+    Value(auto number) : number(static_cast<double>(number)) {}  // NOLINT(*-explicit-*)
+    double number;
+  };
+
   std::string name;
   std::string help;
-  int64_t value = 0;
+  Value value;
   std::map<std::string, std::string> labels;
 };
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
 #include <vector>
 
 namespace gradweld {
@@ -10,8 +9,8 @@ namespace {
 
 class InProcessLink final : public Link {
  public:
-  explicit InProcessLink(Stream& stream)
-      : Link(stream, Transport::kInProcess, std::numeric_limits<int64_t>::max()) {}
+  InProcessLink(Stream& stream, int64_t window)
+      : Link(stream, Transport::kInProcess, window) {}
 
   ~InProcessLink() override {
     if (peer_ == nullptr) return;
@@ -70,9 +69,9 @@ class InProcessLink final : public Link {
 
 }  // namespace
 
-std::pair<std::unique_ptr<Link>, std::unique_ptr<Link>> MakeInProcessLinks(Stream& stream) {
-  auto a = std::make_unique<InProcessLink>(stream);
-  auto b = std::make_unique<InProcessLink>(stream);
+std::pair<std::unique_ptr<Link>, std::unique_ptr<Link>> MakeInProcessLinks(Stream& stream, int64_t window) {
+  auto a = std::make_unique<InProcessLink>(stream, window);
+  auto b = std::make_unique<InProcessLink>(stream, window);
   a->Connect(b.get());
   b->Connect(a.get());
   return {std::move(a), std::move(b)};

@@ -42,6 +42,12 @@ Task Receive(Link& link, Pieces pieces) {
   co_return received ? absl::OkStatus() : link.status();
 }
 
+Task Flush(Link& link) {
+  bool flushed = false;
+  co_await Until([&] { return (flushed = link.TryFlush()) || !link.status().ok(); });
+  co_return flushed ? absl::OkStatus() : link.status();
+}
+
 Task Send(Link& link, Bytes piece) { co_return co_await Send(link, Pieces(&piece, 1)); }
 Task Receive(Link& link, Bytes piece) { co_return co_await Receive(link, Pieces(&piece, 1)); }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -10,15 +11,33 @@
 
 namespace gradweld {
 
-enum class Transport : uint8_t { kInProcess, kSharedMemory, kTcp };
-inline constexpr int kTransports = 3;
+enum class Transport : uint8_t { kInProcess, kSharedMemory, kTcp, kCudaIpc };
+inline constexpr int kTransports = 4;
 
 constexpr const char* NameOf(Transport transport) {
   if (transport == Transport::kInProcess) return "in_process";
+  if (transport == Transport::kCudaIpc) return "cuda_ipc";
   return transport == Transport::kSharedMemory ? "shared_memory" : "tcp";
 }
 
 using Pieces = std::span<const Bytes>;
+
+// The two rings of a Link over shared memory, for an end that has several transfers under way.
+// Sizes are multiples of a cache line, and each is committed or consumed in the order it was got.
+class Rings {
+ public:
+  virtual ~Rings() = default;
+
+  // These give an offset in the ring, from which `size` bytes are contiguous.
+  virtual std::optional<int64_t> TryReserve(int64_t size) = 0;
+  virtual std::optional<int64_t> TryPeek(int64_t size) = 0;
+  virtual void Commit(int64_t size) = 0;
+  virtual void Consume(int64_t size) = 0;
+
+  virtual int64_t capacity() const = 0;
+  virtual std::byte* outgoing() const = 0;
+  virtual std::byte* incoming() const = 0;
+};
 
 // One end of an ordered, bounded, two-way connection between a rank and a lane.
 //
@@ -44,20 +63,26 @@ class Link {
   virtual bool TryBorrow(std::span<Bytes> views) = 0;
   virtual void Release() = 0;
 
+  // True once all that was sent or received is where it belongs. Only a GPU's Link lags.
+  virtual bool TryFlush() { return true; }
+  // For Tasks that are moving there. A Link that lends cannot move.
+  virtual void MoveTo(Stream& stream) { stream_ = &stream; }
+  virtual Rings* rings() { return nullptr; }
+
   // Whether borrowed views are the sender's own memory. Otherwise they are a copy, laid out as by
   // Pack().
   bool lends() const { return transport_ == Transport::kInProcess; }
 
   Transport transport() const { return transport_; }
   int64_t window() const { return window_; }
-  Stream& stream() const { return stream_; }
+  Stream& stream() const { return *stream_; }
   const absl::Status& status() const { return status_; }
   // The memory that this end holds for transfers.
   virtual int64_t buffer_bytes() const { return 0; }
 
  protected:
   Link(Stream& stream, Transport transport, int64_t window)
-      : stream_(stream), transport_(transport), window_(window) {}
+      : stream_(&stream), transport_(transport), window_(window) {}
 
   // Keeps the first error. Returns false, for a Try method to pass on.
   bool Fail(absl::Status error) {
@@ -66,7 +91,7 @@ class Link {
   }
 
  private:
-  Stream& stream_;
+  Stream* stream_;
   Transport transport_;
   int64_t window_;
   absl::Status status_;
@@ -100,5 +125,6 @@ Task Send(Link& link, Pieces pieces);
 Task Receive(Link& link, Pieces pieces);
 Task Send(Link& link, Bytes piece);
 Task Receive(Link& link, Bytes piece);
+Task Flush(Link& link);
 
 }  // namespace gradweld

@@ -9,7 +9,7 @@ namespace {
 
 // Each end trusts only its own copy of its positions, so a peer that writes nonsense into the
 // headers can garble its own bytes but cannot lead this end outside the Segment.
-class SharedMemoryLink final : public Link {
+class SharedMemoryLink final : public Link, private Rings {
  public:
   SharedMemoryLink(Stream& stream, Descriptor socket, Segment segment, int side, int64_t window)
       : Link(stream, Transport::kSharedMemory, window),
@@ -54,16 +54,52 @@ class SharedMemoryLink final : public Link {
     return true;
   }
 
-  void Release() override {
-    RingHeader& ring = segment_.header(in_);
-    read_ += std::exchange(held_, 0);
-    Publish(ring.read, read_, ring.wake_writer_at);
+  void Release() override { Advance(std::exchange(held_, 0)); }
+
+  void MoveTo(Stream& stream) override {
+    Link::MoveTo(stream);
+    doorbell_.MoveTo(stream);
   }
+
+  Rings* rings() override { return this; }
 
   int64_t buffer_bytes() const override { return 2 * segment_.capacity(); }
 
  private:
   using Word = RingHeader::Word;
+
+  std::optional<int64_t> TryReserve(int64_t size) override {
+    RingHeader& ring = segment_.header(out_);
+    const uint64_t origin = written_ - capacity();
+    const uint64_t needed = reserved_ + size;
+    if (Await(ring.read, origin, needed, ring.wake_writer_at, origin + needed) == 0) return {};
+    return (written_ + std::exchange(reserved_, needed)) % capacity();
+  }
+
+  std::optional<int64_t> TryPeek(int64_t size) override {
+    if (AwaitData(peeked_ + size) == 0) return {};
+    return (read_ + std::exchange(peeked_, peeked_ + size)) % capacity();
+  }
+
+  void Commit(int64_t size) override {
+    RingHeader& ring = segment_.header(out_);
+    reserved_ -= size;
+    Publish(ring.written, written_ += size, ring.wake_reader_at);
+  }
+
+  void Consume(int64_t size) override {
+    peeked_ -= size;
+    Advance(size);
+  }
+
+  int64_t capacity() const override { return segment_.capacity(); }
+  std::byte* outgoing() const override { return segment_.At(out_, 0); }
+  std::byte* incoming() const override { return segment_.At(in_, 0); }
+
+  void Advance(uint64_t size) {
+    RingHeader& ring = segment_.header(in_);
+    Publish(ring.read, read_ += size, ring.wake_writer_at);
+  }
 
   // Calls `copy(bytes, offset)` for as much as fits `limit`, and returns the ring space used.
   template <class Copy>
@@ -126,6 +162,8 @@ class SharedMemoryLink final : public Link {
   uint64_t written_ = 0;
   uint64_t read_ = 0;
   uint64_t held_ = 0;
+  uint64_t reserved_ = 0;
+  uint64_t peeked_ = 0;
   Cursor sending_;
   Cursor receiving_;
 };

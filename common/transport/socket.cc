@@ -16,7 +16,12 @@ Descriptor::~Descriptor() {
 }
 
 struct Socket::State {
-  explicit State(asio::io_context& io) : socket(io) {}
+  State(asio::io_context& io, Descriptor connected) : socket(io) {
+    boost::system::error_code error;  // A socket that could not be adopted fails its first Move.
+    socket.assign({AF_UNSPEC, 0}, connected.get(), error);
+    if (!error) connected.Release();
+    socket.non_blocking(true, error);
+  }
 
   asio::generic::stream_protocol::socket socket;
   // Shared with handlers, which may run after the Socket is gone.
@@ -25,11 +30,11 @@ struct Socket::State {
 };
 
 Socket::Socket(Stream& stream, Descriptor connected)
-    : state_(std::make_unique<State>(stream.io())) {
-  boost::system::error_code error;  // A socket that could not be adopted fails its first Move.
-  state_->socket.assign({AF_UNSPEC, 0}, connected.get(), error);
-  if (!error) connected.Release();
-  state_->socket.non_blocking(true, error);
+    : state_(std::make_unique<State>(stream.io(), std::move(connected))) {}
+
+void Socket::MoveTo(Stream& stream) {
+  boost::system::error_code ignored;
+  state_ = std::make_unique<State>(stream.io(), Descriptor(state_->socket.release(ignored)));
 }
 
 // A forked child may hold a copy of the descriptor, in which case closing ours would neither tell

@@ -36,6 +36,8 @@ class Socket {
   // of the connection is an error.
   absl::StatusOr<size_t> Move(Direction direction, Bytes first, Pieces rest = {});
 
+  void MoveTo(Stream& stream);
+
   // Wakes the Stream when Move would next get somewhere.
   void Watch(Direction direction);
   // Whether that wake-up is still to come.

@@ -23,6 +23,11 @@ class TcpLink final : public Link {
     return TryReceive(views);
   }
 
+  void MoveTo(Stream& stream) override {
+    Link::MoveTo(stream);
+    socket_.MoveTo(stream);
+  }
+
   void Release() override {}
   int64_t buffer_bytes() const override { return window(); }
 

@@ -1,89 +1,122 @@
 #include "common/transport/tensor_link.h"
 
-#include <vector>
+#include "common/transport/message.h"
+#include "common/transport/staged_link.h"
 
 namespace gradweld {
 namespace {
 
-class StagedLink final : public Link {
- public:
-  StagedLink(Link& inner, Device& device)
-      : Link(inner.stream(), inner.transport(), inner.window()), inner_(inner), device_(device) {}
+// Two processes take turns on a GPU, and each turn costs, so transfers between them are large.
+constexpr int64_t kMostIpcScale = 8;
 
-  bool TrySend(Pieces pieces) override {
-    if (lends()) return Forward(inner_.TrySend(pieces));
-    if (outgoing_.empty() && !Check(Download(pieces))) return false;
-    if (!Forward(inner_.TrySend(outgoing_))) return false;
-    outgoing_.clear();
-    return true;
-  }
+// Each end of a Link to a GPU's lane says this in turn: the rank whether it would use CUDA IPC, the
+// lane what memory it offers, and the rank whether it could open that.
+struct IpcTerms {
+  bool wanted = false;
+  std::string memory;
+  int64_t scale = 0;
 
-  bool TryReceive(Pieces pieces) override {
-    incoming_.assign(pieces.begin(), pieces.end());
-    return Forward(inner_.TryBorrow(incoming_)) && Check(Scatter(pieces));
-  }
-
-  bool TryBorrow(std::span<Bytes> views) override {
-    return Forward(inner_.TryBorrow(views)) && (lends() || Check(Upload(views)));
-  }
-
-  void Release() override {
-    if (lends()) inner_.Release();
-  }
-
-  int64_t buffer_bytes() const override {
-    return lends() ? 0 : inner_.buffer_bytes() + 2 * window();
-  }
-
- private:
-  bool Check(const absl::Status& status) { return status.ok() || Fail(status); }
-  bool Forward(bool done) { return done || Fail(inner_.status()); }
-
-  absl::Status Download(Pieces pieces) {
-    if (staging_.size() == 0) {
-      GW_ASSIGN(staging_, device_.AllocateStaging(window()));
-    }
-    outgoing_.assign(pieces.begin(), pieces.end());
-    Pack(outgoing_, staging_.data());
-    for (size_t i = 0; i < pieces.size(); ++i) {
-      GW_TRY(device_.Copy(outgoing_[i].data(), pieces[i].data(), std::ssize(pieces[i])));
-    }
-    return device_.Synchronize();
-  }
-
-  // Lent memory needs no wait: both ends queue their work on the same CUDA stream.
-  absl::Status Scatter(Pieces pieces) {
-    for (size_t i = 0; i < pieces.size(); ++i) {
-      if (pieces[i].data() == incoming_[i].data()) continue;
-      GW_TRY(device_.Copy(pieces[i].data(), incoming_[i].data(), std::ssize(pieces[i])));
-    }
-    if (!lends()) GW_TRY(device_.Synchronize());
-    inner_.Release();
-    return absl::OkStatus();
-  }
-
-  absl::Status Upload(std::span<Bytes> views) {
-    if (landing_.size() == 0) {
-      GW_ASSIGN(landing_, device_.Allocate(window()));
-    }
-    GW_TRY(device_.CopyNow(landing_.data(), views.front().data(), PackedSize(views)));
-    inner_.Release();
-    Pack(views, landing_.data());
-    return absl::OkStatus();
-  }
-
-  Link& inner_;
-  Device& device_;
-  Buffer staging_;  // Pinned host memory.
-  Buffer landing_;  // Device memory.
-  std::vector<Bytes> outgoing_;
-  std::vector<Bytes> incoming_;
+  void Fields(auto& archive) { archive(wanted, memory, scale); }
 };
+
+Task Say(Link& link, const IpcTerms& terms) {
+  const std::string message = Encode(terms);
+  co_return co_await SendMessage(link, message);
+}
 
 }  // namespace
 
-TensorLink::TensorLink(std::unique_ptr<Link> link, Device& device) : host_(std::move(link)) {
-  if (device.id().kind != DeviceId::kCpu) staged_ = std::make_unique<StagedLink>(*host_, device);
+Task TensorLink::OpenAtRank(Device& device, DeviceId::Kind lanes_kind, Arena::Account& pinned) {
+  const bool on_gpu = device.id().kind == DeviceId::kCuda;
+  if (lanes_kind == DeviceId::kCuda && host_->lends()) {
+    ShareQueue(device);
+    co_return absl::OkStatus();
+  }
+  if (on_gpu) GW_CO_TRY(device.StepAside());
+  if (lanes_kind == DeviceId::kCuda && host_->rings() != nullptr) {
+    IpcTerms terms{.wanted = on_gpu};
+    GW_CO_TRY(co_await Say(*host_, terms));
+    GW_CO_TRY(co_await ReceiveDecoded(*host_, &terms));
+    if (terms.wanted) {
+      const absl::StatusOr<Buffer> memory = device.Import(terms.memory, IpcBytes(terms.scale));
+      terms.wanted = memory.ok();
+      if (memory.ok()) staged_ = MakeStagedLink(*host_, device, ThroughIpc(*memory, terms.scale, 0));
+      GW_CO_TRY(co_await Say(*host_, terms));
+    }
+  }
+  if (!on_gpu || staged_) co_return absl::OkStatus();
+  absl::StatusOr<Staging> staging = ThroughHost(device, pinned);
+  if (staging.ok()) staged_ = MakeStagedLink(*host_, device, *std::move(staging));
+  co_return staging.status();
+}
+
+Task TensorLink::OpenAtLane(Device& device, Arena::Account& memory, Arena::Account& pinned,
+                            int64_t ipc_bytes) {
+  if (device.id().kind == DeviceId::kCpu) co_return absl::OkStatus();
+  if (host_->lends()) {
+    ShareQueue(device);
+    co_return absl::OkStatus();
+  }
+  if (host_->rings() != nullptr) {
+    IpcTerms terms;
+    GW_CO_TRY(co_await ReceiveDecoded(*host_, &terms));
+    const int64_t scale = terms.wanted ? std::min(ipc_bytes / IpcBytes(1), kMostIpcScale) : 0;
+    const Buffer shared = memory.AllocateAlone(IpcBytes(scale)).value_or(Buffer());
+    terms.memory = shared.size() > 0 ? device.Export(shared).value_or("") : "";
+    terms.wanted = !terms.memory.empty();
+    terms.scale = scale;
+    const bool offered = terms.wanted;
+    GW_CO_TRY(co_await Say(*host_, terms));
+    if (offered) GW_CO_TRY(co_await ReceiveDecoded(*host_, &terms));
+    if (terms.wanted) {
+      staged_ = MakeStagedLink(*host_, device, ThroughIpc(shared, scale, 1));
+      co_return absl::OkStatus();
+    }
+  }
+  absl::StatusOr<Staging> staging = ThroughHost(device, pinned);
+  GW_CO_TRY(staging.status());
+  const absl::StatusOr<Buffer> landing = memory.Allocate(host_->window());
+  GW_CO_TRY(landing.status());
+  staging->landing = *landing;
+  staging->buffer_bytes += landing->size();
+  staged_ = MakeStagedLink(*host_, device, *std::move(staging));
+  co_return absl::OkStatus();
+}
+
+void TensorLink::ShareQueue(Device& device) {
+  staged_ = MakeSharedQueueLink(*host_, device);
+  shares_queue_ = true;
+}
+
+absl::StatusOr<Staging> TensorLink::ThroughHost(Device& device, Arena::Account& pinned) const {
+  Staging staging{.transport = host_->transport(), .window = host_->window()};
+  if (Rings* const rings = host_->rings(); rings != nullptr) {
+    const int64_t reach = rings->capacity() + host_->window();
+    const absl::StatusOr<Buffer> outgoing = device.Pin(BytesOf(rings->outgoing(), reach));
+    const absl::StatusOr<Buffer> incoming = device.Pin(BytesOf(rings->incoming(), reach));
+    if (outgoing.ok() && incoming.ok()) {
+      staging.berths = RingBerths(*rings, *outgoing, *incoming, 1);
+      return staging;
+    }
+  }
+  GW_ASSIGN(Buffer slots, pinned.Allocate(kSlots * host_->window()));
+  staging.buffer_bytes = slots.size();
+  staging.berths = SlotBerths(*host_, std::move(slots));
+  return staging;
+}
+
+// Device memory is not mapped twice, so each direction has room for a transfer to run past its end.
+int64_t TensorLink::IpcBytes(int64_t scale) const {
+  return 2 * scale * (host_->rings()->capacity() + host_->window());
+}
+
+Staging TensorLink::ThroughIpc(const Buffer& memory, int64_t scale, int side) const {
+  const int64_t half = memory.size() / 2;
+  const auto ring = [&](int number) { return memory.Part(memory.data() + number * half, half); };
+  return {.berths = RingBerths(*host_->rings(), ring(side), ring(1 - side), scale),
+          .transport = Transport::kCudaIpc,
+          .window = scale * host_->window(),
+          .buffer_bytes = memory.size()};
 }
 
 }  // namespace gradweld

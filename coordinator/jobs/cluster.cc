@@ -80,8 +80,12 @@ void Cluster::FromWorker(PeerId peer, const v1::Report& report) {
   if (report.has_leave()) return Lose(peer, "was stopped", Severity::kInfo);
   WorkerRecord& worker = state_.workers.at(peer);
   if (report.has_worker_heartbeat()) {
+    const bool was_healthy = worker.healthy();
     worker.stats = report.worker_heartbeat().stats();
     worker.answered_ping = report.worker_heartbeat().ping();
+    if (was_healthy && !worker.healthy()) {
+      EndJobsOf(peer, "is unhealthy (" + Printable(worker.stats.fault()) + ")", Severity::kError);
+    }
     return;
   }
   // The job may have ended while this was on its way.
@@ -119,16 +123,20 @@ void Cluster::Lose(PeerId peer, const std::string& how, Severity severity) {
     return;
   }
   if (const auto worker = state_.workers.find(peer); worker != state_.workers.end()) {
-    const std::string loss = absl::StrCat(Printable(worker->second.info.name()), " ", how);
-    Note(severity, loss);
-    for (const JobId id : KeysOf(jobs_)) {
-      if (!jobs_.at(id).Uses(peer)) continue;
-      Settle(id, absl::UnavailableError(loss + ", and its part of the job's state is lost"));
-    }
+    EndJobsOf(peer, how, severity);
     state_.workers.erase(worker);
     state_.counters.set_workers_lost(state_.counters.workers_lost() + 1);
   }
   Dismiss(peer, absl::UnavailableError("the coordinator found that this process " + how));
+}
+
+void Cluster::EndJobsOf(PeerId worker, const std::string& how, Severity severity) {
+  const std::string loss = absl::StrCat(Printable(state_.workers.at(worker).info.name()), " ", how);
+  Note(severity, loss);
+  for (const JobId id : KeysOf(jobs_)) {
+    if (!jobs_.at(id).Uses(worker)) continue;
+    Settle(id, absl::UnavailableError(loss + ", and its part of the job's state is lost"));
+  }
 }
 
 void Cluster::Dismiss(PeerId peer, const absl::Status& reason) {

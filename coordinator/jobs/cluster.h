@@ -46,6 +46,7 @@ class Cluster {
   // Ends the job if `outcome` is an error or all of its ranks have left.
   void Settle(JobId id, const absl::Status& outcome);
   void Lose(PeerId peer, const std::string& how, Severity severity = Severity::kWarning);
+  void EndJobsOf(PeerId worker, const std::string& how, Severity severity);
   void Dismiss(PeerId peer, const absl::Status& reason);
 
   void Note(Severity severity, const std::string& text) const {

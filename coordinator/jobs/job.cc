@@ -26,6 +26,7 @@ Job::Job(JobId id, std::string key, const v1::Join& first, ClusterState& cluster
       name_(first.job()),
       world_size_(first.world_size()),
       device_kind_(first.device_kind()),
+      offload_(first.offload()),
       timeout_(absl::Seconds(first.timeout_seconds())),
       cluster_(cluster),
       waiting_since_(now),
@@ -49,6 +50,10 @@ absl::Status Job::Add(PeerId peer, const v1::Join& join, absl::Time now) {
     return absl::InvalidArgumentError(BothSides("the device", other, NameOf(device_kind_),
                                                 join.rank(), NameOf(join.device_kind())));
   }
+  if (join.offload() != offload_) {
+    return absl::InvalidArgumentError(BothSides("offload", other, offload_ ? "True" : "False",
+                                                join.rank(), offload_ ? "False" : "True"));
+  }
   if (const std::string& strategy = join.fusion_strategy(); !strategy.empty()) {
     GW_TRY(ParseStrategy(strategy).status());
     if (!strategy_.empty() && strategy != strategy_) {
@@ -64,12 +69,16 @@ absl::Status Job::Add(PeerId peer, const v1::Join& join, absl::Time now) {
 }
 
 absl::Status Job::Open(absl::Time now) {
-  if (cluster_.workers.empty()) {
+  std::vector<Assignment> assignments =
+      AssignWorkers(cluster_.workers, offload_ ? v1::DEVICE_KIND_CPU : device_kind_, offload_);
+  if (assignments.empty()) {
     if (now - waiting_since_ < kWorkerPatience) return absl::OkStatus();
-    return absl::FailedPreconditionError(
-        "the coordinator has no workers. Start one with `gradweld worker --coordinator ADDRESS`.");
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the coordinator has no ", cluster_.workers.empty() ? "" : "healthy ",
+        offload_ ? "CPU workers to offload to" : "workers",
+        ". Start one with `gradweld worker --coordinator ADDRESS`."));
   }
-  routes_.emplace(id_, AssignWorkers(cluster_.workers, device_kind_), cluster_);
+  routes_.emplace(id_, std::move(assignments), cluster_);
   const v1::Topology topology = Survey();
   for (const Assignment& assignment : routes_->assignments()) {
     v1::OpenJob& open = *cluster_.outbox.To(assignment.worker).mutable_open_job();

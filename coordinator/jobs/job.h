@@ -51,6 +51,7 @@ class Job {
   const std::string name_;
   const int world_size_;
   const v1::DeviceKind device_kind_;
+  const bool offload_;
   const absl::Duration timeout_;
   ClusterState& cluster_;
 

@@ -15,6 +15,9 @@ RouteBook::~RouteBook() {
 absl::Status RouteBook::Seal(PeerId peer, int rank, const v1::RouteSpec& request) {
   absl::StatusOr<RouteSpec> spec = FromProto(request);
   absl::StatusOr<Entry*> entry;
+  if (spec.ok() && spec->whole_planes && assignments_.size() > 1) {
+    spec = absl::InvalidArgumentError("whole planes need a job with one worker");
+  }
   if (!spec.ok()) {
     entry = spec.status();
   } else if (const auto known = by_spec_.find(*spec); known != by_spec_.end()) {
@@ -51,11 +54,19 @@ absl::StatusOr<RouteBook::Entry*> RouteBook::Create(int rank, RouteSpec spec) {
   const std::vector<FusionGroup> groups =
       SealFusionGroups(spec.tensors, static_cast<int>(route.spec.tensors.size()));
   std::vector<WorkerRoom> rooms;
+  std::vector<WorkerRoom> really_free;
   for (const Assignment& assignment : assignments_) {
     const WorkerRecord& worker = cluster_.workers.at(assignment.worker);
-    rooms.push_back({assignment.lanes, worker.info.memory_bytes() - worker.reserved_bytes});
+    const WorkerRoom& room = rooms.emplace_back(WorkerRoom{assignment.lanes, worker.Room()});
+    really_free.push_back(room);
+    if (worker.stats.has_device_free_bytes()) {
+      const int64_t free = worker.stats.device_free_bytes();
+      really_free.back().free_bytes = std::min(room.free_bytes, free - free / 16);
+    }
   }
-  GW_ASSIGN(Placement placement, Place(spec, groups, rooms));
+  // What the devices had free is up to a second old, so only a worker may refuse on that ground.
+  absl::StatusOr<Placement> placed = Place(spec, groups, really_free);
+  GW_ASSIGN(Placement placement, placed.ok() ? std::move(placed) : Place(spec, groups, rooms));
 
   route.base = std::exchange(route.id, ++last_id_);
   route.spec = std::move(spec);

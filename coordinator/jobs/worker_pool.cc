@@ -11,14 +11,23 @@ constexpr int kLaneBudget = 128;
 
 }  // namespace
 
-std::vector<Assignment> AssignWorkers(const WorkerPool& pool, v1::DeviceKind preferred) {
+// A sixteenth stays for what steps work with.
+int64_t WorkerRecord::Room() const {
+  constexpr int64_t kMostWorkingBytes = int64_t{1} << 30;
+  const int64_t budget = info.memory_bytes();
+  return std::max<int64_t>(budget - std::min(budget / 16, kMostWorkingBytes) - reserved_bytes, 0);
+}
+
+std::vector<Assignment> AssignWorkers(const WorkerPool& pool, v1::DeviceKind preferred, bool required) {
   const auto is_preferred = [&](const auto& entry) {
-    return entry.second.info.device_kind() == preferred;
+    return entry.second.healthy() && entry.second.info.device_kind() == preferred;
   };
-  const bool any_preferred = std::ranges::any_of(pool, is_preferred);
+  const bool any_preferred = required || std::ranges::any_of(pool, is_preferred);
   std::vector<Assignment> assignments;
   for (const auto& entry : pool) {
-    if (is_preferred(entry) == any_preferred) assignments.push_back({.worker = entry.first});
+    if (entry.second.healthy() && is_preferred(entry) == any_preferred) {
+assignments.push_back({.worker = entry.first});
+}
   }
   int next_lane = 0;
   for (Assignment& assignment : assignments) {

@@ -8,6 +8,10 @@
 namespace gradweld {
 
 struct WorkerRecord {
+  bool healthy() const { return stats.fault().empty(); }
+  // What is left of its budget for optimizer state.
+  int64_t Room() const;
+
   v1::WorkerInfo info;
   v1::WorkerStats stats;
   uint64_t answered_ping = 0;
@@ -23,8 +27,9 @@ struct Assignment {
   int lanes = 0;
 };
 
-// Picks a job's workers: those on the trainers' kind of processor if there are any, else those on
-// the other kind. Never both, since the two kinds round differently.
-std::vector<Assignment> AssignWorkers(const WorkerPool& pool, v1::DeviceKind preferred);
+// Picks a job's workers among the healthy: those on the `preferred` kind of processor if there are
+// any or it is `required`, else those on the other kind. Never both, since they round differently.
+std::vector<Assignment> AssignWorkers(const WorkerPool& pool, v1::DeviceKind preferred,
+                                      bool required);
 
 }  // namespace gradweld

@@ -113,10 +113,10 @@ std::vector<Metric> Coordinator::Metrics() {
   for (const v1::JobStatus& job : status.jobs()) {
     const std::map<std::string, std::string> labels = {{"job_id", std::to_string(job.id())}};
     metrics.push_back({"gradweld_job_steps_total", "Optimizer steps that the job has finished.",
-                       static_cast<int64_t>(job.steps()), labels});
+                       job.steps(), labels});
     metrics.push_back({"gradweld_job_skipped_steps_total",
                        "Steps skipped because the gradient was not finite.",
-                       static_cast<int64_t>(job.skipped_steps()), labels});
+                       job.skipped_steps(), labels});
     metrics.push_back({"gradweld_job_state_bytes", "Worker memory reserved for the job.",
                        job.state_bytes(), labels});
     for (const auto& [collective, counters] : job.fusion().collectives()) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "common/core/status.h"
 
@@ -28,6 +29,8 @@ struct ResourceFlags {
   std::string device = "cpu";
   int64_t memory = 0;
   int streams = 0;
+  std::vector<int64_t> pool_sizes;
+  std::string stream_policy = "least_load";
 };
 
 struct WorkerFlags {
@@ -51,10 +54,23 @@ struct StatusFlags {
   bool json = false;
 };
 
+struct StreamsFlags {
+  std::string coordinator = kDefaultAddress;
+  uint64_t worker = 0;
+  std::string pin;
+  std::string unassign;
+  std::string find;
+  bool clear = false;
+  bool rebalance = false;
+  double tolerance = 0.1;
+  bool json = false;
+};
+
 // The first three run until SIGINT, SIGTERM or SIGHUP.
 absl::Status RunCoordinator(const CommonFlags& common, const ListenFlags& flags);
 absl::Status RunWorker(const CommonFlags& common, const WorkerFlags& flags);
 absl::Status RunUp(const CommonFlags& common, const UpFlags& flags);
 absl::Status RunStatus(const CommonFlags& common, const StatusFlags& flags);
+absl::Status RunStreams(const CommonFlags& common, const StreamsFlags& flags);
 
 }  // namespace gradweld

@@ -87,9 +87,21 @@ absl::StatusOr<Resources> ResolveResources(const ResourceFlags& flags, int worke
   GW_ASSIGN(const auto device, Device::Open(id));
   GW_ASSIGN(const MemoryInfo memory, device->Memory());
   const int streams = id.kind == DeviceId::kCuda ? 1 : std::max(1, HostCpus().Cores() / workers);
-  return Resources{.device = id,
+  Resources resources{.device = id,
                    .memory_bytes = flags.memory > 0 ? flags.memory : memory.total / workers,
-                   .streams = flags.streams > 0 ? flags.streams : streams};
+                   .streams = flags.streams > 0 ? flags.streams : streams, .pool_bytes = flags.pool_sizes};
+  const absl::StatusOr<StreamPolicy> policy = ParseStreamPolicy(flags.stream_policy);
+  GW_TRY(Annotate("--stream-policy", policy.status()));
+  resources.policy = *policy;
+  std::vector<int64_t>& sizes = resources.pool_bytes;
+  if (sizes.size() == 1) sizes.assign(resources.streams, flags.pool_sizes[0]);
+  if (sizes.empty()) return resources;
+  if (std::ssize(sizes) != resources.streams) {
+    return Invalid("--pool-size has ", sizes.size(), " sizes for ", resources.streams, " streams");
+  }
+  if (std::ranges::max(sizes) <= resources.memory_bytes) return resources;
+  return Invalid("--pool-size of ", FormatExactBytes(std::ranges::max(sizes)),
+                 " is more than the --memory of ", FormatExactBytes(resources.memory_bytes));
 }
 
 absl::Status RunCoordinator(const CommonFlags& common, const ListenFlags& flags) {
@@ -108,6 +120,8 @@ absl::Status RunWorker(const CommonFlags& common, const WorkerFlags& flags) {
   WorkerOptions options{.coordinator = {.address = coordinator.ToString()},
                         .device = resources.device,
                         .memory_bytes = resources.memory_bytes,
+                        .pool_bytes = resources.pool_bytes,
+                        .policy = resources.policy,
                         .rpc = listen,
                         .data = Address{listen.host, flags.data_port},
                         .advertise = flags.advertise.empty() ? listen.host : flags.advertise};
@@ -117,6 +131,12 @@ absl::Status RunWorker(const CommonFlags& common, const WorkerFlags& flags) {
     GW_ASSIGN(options.advertise, LocalHostTowards(coordinator.host));
     if (IsLoopback(options.advertise).value_or(false)) options.advertise = HostName();
   }
+
+  GW_ASSIGN(const std::shared_ptr<Device> device, Device::Open(resources.device));
+  options.probe = [device]() -> absl::StatusOr<MemoryInfo> {
+    GW_TRY(device->Health());
+    return device->Memory();
+  };
 
   const Streams streams = MakeStreams(resources.streams);
   GW_ASSIGN(const auto worker, Worker::Create(std::move(options), streams));

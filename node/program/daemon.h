@@ -8,6 +8,7 @@
 #include "common/device/device.h"
 #include "coordinator/service/coordinator.h"
 #include "node/program/commands.h"
+#include "worker/streams/assignments.h"
 
 namespace gradweld {
 
@@ -28,6 +29,8 @@ struct Resources {
   DeviceId device;
   int64_t memory_bytes = 0;
   int streams = 0;
+  std::vector<int64_t> pool_bytes;  // For each stream, or none.
+  StreamPolicy policy = {};
 };
 
 // What the flags leave open is divided among `workers` workers.

@@ -38,14 +38,37 @@ void AddListening(CLI::App& app, ListenFlags& flags) {
                                "Allow listening beyond loopback, without encryption"));
 }
 
+CLI::Option* TakesSizes(CLI::Option* option) {
+  return option->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 60).description(""));
+}
+
 void AddResources(CLI::App& app, ResourceFlags& flags) {
   Add(app, "--device", flags.device, "cpu|cuda:N", "Where a worker keeps state and computes");
-  Add(app, "--memory", flags.memory, "SIZE",
-      "A worker's budget for optimizer state, such as 64GiB; by default its share of the device")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->check(CLI::Range(int64_t{1}, int64_t{1} << 60).description(""));
+  TakesSizes(Add(app, "--memory", flags.memory, "SIZE",
+                 "The budget of a worker's pools, such as 64GiB; by default its share of the device"));
   Add(app, "--streams", flags.streams, "N", "A worker's threads; by default its share of the cores")
       ->check(CLI::Range(1, 1024).description(""));
+  TakesSizes(Add(app, "--pool-size", flags.pool_sizes, "SIZE[,...]",
+                 "The size of each stream's pool, or one for all; by default equal shares of "
+                 "--memory"))
+      ->delimiter(',');
+  Add(app, "--stream-policy", flags.stream_policy, "NAME",
+      "How an operation gets a stream: round_robin, least_load or most_free");
+}
+
+void AddStreams(CLI::App& app, StreamsFlags& flags) {
+  AddAddress(app, flags.coordinator);
+  Add(app, "--worker", flags.worker, "ID", "Only this worker");
+  Add(app, "--find", flags.find, "OPERATION", "Show only this operation's assignment");
+  Add(app, "--pin", flags.pin, "OPERATION=STREAM", "Move an operation to a stream, for good");
+  Add(app, "--unassign", flags.unassign, "OPERATION", "Let it get a stream anew when it next runs");
+  FromEnvironment(app.add_flag("--clear", flags.clear, "Unassign all operations"));
+  FromEnvironment(app.add_flag("--rebalance", flags.rebalance,
+                               "Move operations from crowded streams to light ones"));
+  Add(app, "--tolerance", flags.tolerance, "FRACTION",
+      "How far from the mean a load may be, and still be called balanced");
+  FromEnvironment(app.add_flag("--json", flags.json, "Print JSON"));
 }
 
 CLI::App& AddCommand(CLI::App& app, const char* name, const char* help,
@@ -103,6 +126,11 @@ int Main(int argc, char** argv) {
   Add(status, "--wait-seconds", status_flags.wait_seconds, "SECONDS", "How long to wait for them");
   FromEnvironment(status.add_flag("--json", status_flags.json, "Print JSON"));
 
+  StreamsFlags streams_flags;
+  CLI::App& streams = AddCommand(app, "streams", "Show or rebalance the workers' streams and pools",
+                                 "gradweld streams --rebalance");
+  AddStreams(streams, streams_flags);
+
   try {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) throw CLI::RequiredError("A command");
@@ -114,6 +142,7 @@ int Main(int argc, char** argv) {
   if (outcome.ok() && coordinator) outcome = RunCoordinator(common, coordinator_flags);
   if (outcome.ok() && worker) outcome = RunWorker(common, worker_flags);
   if (outcome.ok() && status) outcome = RunStatus(common, status_flags);
+  if (outcome.ok() && streams) outcome = RunStreams(common, streams_flags);
   if (outcome.ok()) return 0;
   std::cerr << "gradweld: " << Printable(MessageOf(outcome)) << '\n';
   return absl::IsInvalidArgument(outcome) ? kMisused : kFailed;

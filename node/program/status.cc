@@ -1,39 +1,16 @@
-#include <algorithm>
 #include <iostream>
 #include <vector>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "common/core/text.h"
 #include "common/device/device.h"
 #include "common/rpc/connection.h"
 #include "common/transport/address.h"
 #include "node/program/commands.h"
+#include "node/program/table.h"
 
 namespace gradweld {
 namespace {
-
-using Row = std::vector<std::string>;
-
-void PrintTable(const std::vector<Row>& rows, const char* if_empty) {
-  std::cout << '\n';
-  if (rows.size() == 1) {
-    std::cout << if_empty << '\n';
-    return;
-  }
-  std::vector<int> widths(rows[0].size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i)
-      widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
-  }
-  for (const Row& row : rows) {
-    std::string line;
-    for (size_t i = 0; i < row.size(); ++i)
-      absl::StrAppendFormat(&line, "%-*s  ", widths[i], row[i]);
-    std::cout << Printable(std::string(absl::StripTrailingAsciiWhitespace(line))) << '\n';
-  }
-}
 
 void Print(const std::string& address, const v1::ClusterStatus& status) {
   std::cout << "coordinator " << address << ", metrics on http://"
@@ -50,6 +27,11 @@ void Print(const std::string& address, const v1::ClusterStatus& status) {
                        info.metrics_address()});
   }
   PrintTable(workers, "no workers");
+  for (const v1::WorkerStatus& worker : status.workers()) {
+    if (worker.stats().fault().empty()) continue;
+    std::cout << "worker " << worker.id() << " is unhealthy: " << Printable(worker.stats().fault())
+              << '\n';
+  }
   std::vector<Row> jobs = {
       {"JOB", "NAME", "STATUS", "RANKS", "WORKERS", "PARAMETERS", "STATE", "STEPS", "SKIPPED"}};
   for (const v1::JobStatus& job : status.jobs()) {

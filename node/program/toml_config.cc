@@ -16,6 +16,12 @@ namespace {
       absl::StrCat("line ", where.begin.line, " of the config file: ", Printable(why)));
 }
 
+std::string TextOf(const toml::node& value) {
+  std::ostringstream text;
+  text << toml::toml_formatter(value);
+  return value.value_exact<std::string>().value_or(text.str());
+}
+
 void Collect(const toml::table& table, const CLI::App& app, std::vector<CLI::ConfigItem>& items) {
   const bool top = app.get_parent() == nullptr;
   for (const auto& [key, value] : table) {
@@ -24,13 +30,15 @@ void Collect(const toml::table& table, const CLI::App& app, std::vector<CLI::Con
         app.get_subcommands([&](const CLI::App* command) { return command->check_name(name); });
     if (value.is_table() && !commands.empty()) {
       Collect(*value.as_table(), *commands[0], items);
-    } else if (value.is_value() && app.get_option_no_throw("--" + name) != nullptr) {
-      std::ostringstream text;
-      text << toml::toml_formatter(value);
+    } else if (!value.is_table() && app.get_option_no_throw("--" + name) != nullptr) {
       CLI::ConfigItem& item = items.emplace_back();
       if (!top) item.parents = {app.get_name()};
       item.name = name;
-      item.inputs = {value.value_exact<std::string>().value_or(text.str())};
+      if (!value.is_array()) {
+        item.inputs = {TextOf(value)};
+        continue;
+      }
+      for (const toml::node& each : *value.as_array()) item.inputs.push_back(TextOf(each));
     } else {
       Refuse(key.source(), absl::StrCat("'", name, "' is not a setting ",
                                         top ? "at the top level" : "of [" + app.get_name() + "]",

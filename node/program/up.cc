@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "common/rpc/connection.h"
 #include "node/program/daemon.h"
 
@@ -67,7 +68,11 @@ std::vector<std::string> WorkerCommand(const CommonFlags& common, const UpFlags&
       "--device=" + resources.device.ToString(),
       absl::StrCat("--memory=", resources.memory_bytes),
       absl::StrCat("--streams=", resources.streams),
+      "--stream-policy=" + flags.resources.stream_policy,
       "--log-level=" + common.log_level};
+  if (!resources.pool_bytes.empty()) {
+    command.push_back("--pool-size=" + absl::StrJoin(resources.pool_bytes, ","));
+  }
   if (flags.listening.plaintext) command.emplace_back("--plaintext");
   if (!common.token_file.empty()) command.push_back("--token-file=" + common.token_file);
   return command;

@@ -6,10 +6,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "common/device/checksum.h"
+#include "python/binding/overlap.h"
 #include "python/binding/parameter_reader.h"
 #include "python/binding/session.h"
 #include "python/binding/tensor_view.h"
 #include "python/binding/torch_threads.h"
+#include "python/binding/waiting.h"
 
 namespace gradweld::python {
 namespace {
@@ -18,38 +20,34 @@ std::byte* DataOf(nb::handle tensor) {
   return tensor.is_none() ? nullptr : TensorView(tensor).data();
 }
 
-// Waits until the operation is done, since it uses the caller's tensors. If a signal handler raises
-// meanwhile, that is returned. The job is given up if other ranks have yet to arrive, or if a
-// handler raises again.
-std::optional<nb::python_error> AwaitDone(Client& client, const Handle& handle) {
-  std::optional<nb::python_error> interrupt;
-  while (true) {
-    try {
-      AwaitInterruptibly(handle, absl::InfiniteDuration());
-      return interrupt;
-    } catch (nb::python_error& raised) {
-      const bool again = interrupt.has_value();
-      interrupt.emplace(std::move(raised));
-      const nb::gil_scoped_release release;
-      if (!handle.WaitFor(absl::Seconds(1)) && (again || !handle.agreed()))
-        client.Abort("was interrupted");
-    }
-  }
+// A tensor of bytes that keeps the Buffer alive.
+nb::object TensorOver(const Buffer& buffer) {
+  if (buffer.size() == 0) return nb::none();
+  const nb::capsule owner(new Buffer(buffer),
+                          [](void* own) noexcept { delete static_cast<Buffer*>(own); });
+  return nb::ndarray<nb::pytorch, uint8_t>(buffer.data(), {static_cast<size_t>(buffer.size())}, owner)
+      .cast();
 }
 
 // One optimizer's operations on its job.
 class ParameterTable {
  public:
-  ParameterTable(const SharedSession& session, const std::string& rule)
+  ParameterTable(SharedSession& session, const std::string& rule)
       : session_(session),
         rule_(rule == "sgd" ? Rule::kSgd : Rule::kAdam),
-        reader_(session.client()->options()) {}
+        reader_(session.client()->options()),
+ overlap_(session) {}
 
   int MomentsFor(const nb::dict& group) const { return MomentsNeeded(rule_, OptionsOf(group)); }
 
   size_t size() const { return reader_.size(); }
   // Whether steps may clip. The first Append settles that.
   std::optional<bool> clips() const { return route_ ? std::optional(clips_) : std::nullopt; }
+  // Whether gradients may be shipped. Likewise.
+  std::optional<bool> can_ship() const {
+    return route_ ? std::optional(route_->spec.keeps_sum) : std::nullopt;
+  }
+  bool lends_state() const { return session_.client()->lends_state(); }
   uint64_t steps() const { return steps_; }
   uint64_t skips() const { return skips_; }
 
@@ -65,14 +63,47 @@ class ParameterTable {
                        nb::cast<int>(entry.attr("moments"))});
     }
     const std::shared_ptr<Client> client = session_.client();
-    route_ =
-        Unwrap(WithoutGil([&] { return client->SealParameters(rule_, clips, std::move(specs)); }));
-    clips_ = clips || client->solo();
+    const bool ships = can_ship().value_or(overlaps_);
+    route_ = Unwrap(
+        WithoutGil([&] { return client->SealParameters(rule_, clips, std::move(specs), ships); }));
+    clips_ = route_->spec.keeps_sum || client->solo();
     for (const auto [parameter, entry] : entries) {
       reader_.Append(parameter, nb::cast<bool>(entry.attr("complex")),
                      nb::cast<std::vector<int64_t>>(entry.attr("strides")));
     }
   }
+
+  // From now on steps take shipped gradients, and go on in the background. Every rank must call it.
+  void StartOverlap() { overlaps_ = true; }
+  bool overlaps() const { return overlaps_; }
+
+  // Whether Step would go ahead.
+  bool Fits(const nb::list& groups, bool checked) {
+    GroupReading reading{.request = {.shipped = true}};
+    return Ships() && reader_.Read(groups, route_->spec, checked, reading);
+  }
+
+  // Returns false if the workers do not hold the parameter, or it has left the groups.
+  bool Offer(nb::handle parameter, uint64_t stream) {
+    const int index = reader_.IndexOf(parameter);
+    if (index < 0 || !reader_.WasListed(index) || !Ships()) return false;
+    auto [data, gradient] = reader_.ReadGradient(index, route_->spec.tensors[index]);
+    if (data != nullptr) overlap_.Offer(route_, index, data, std::move(gradient), stream);
+    return true;
+  }
+
+  void Flush(bool all, bool wait) { overlap_.Flush(all, wait); }
+
+  // After a meeting, at which everything has been shipped.
+  void Discard(const std::vector<int>& indices) const {
+    for (const int index : indices) session_.client()->shipper().Discard(index);
+  }
+
+  bool AwaitWeights(nb::handle parameter) {
+    const int index = reader_.IndexOf(parameter);
+    return index >= 0 && overlap_.AwaitWeights(index);
+  }
+  void AwaitStep() { overlap_.AwaitStep(); }
 
   // Returns false, having done nothing, where ParameterReader::Read does. `norm` is None or a
   // gradweld._dtensors.GlobalNorm.
@@ -82,6 +113,8 @@ class ParameterTable {
     GroupReading reading;
     StepRequest& request = reading.request;
     request.idle = idle;
+    request.shipped = overlaps_;
+    if (overlaps_ && !Ships()) return false;
     if (!route_ || (max_grad_norm && !clips_ && norm.is_none()) ||
         !reader_.Read(groups, route_->spec, checked, reading)) {
       return false;
@@ -94,14 +127,25 @@ class ParameterTable {
     }
     request.max_grad_norm = max_grad_norm;
 
+    Settle();
     const Handle handle = Unwrap(client->Step(route_, std::move(request)));
-    LendThreads(*client, handle);
-    std::optional<nb::python_error> interrupt = AwaitDone(*client, handle);
+    // Stand-ins are copied back by this thread.
+    const bool detaches = overlaps_ && reading.stand_ins.empty();
+    if (!detaches) LendThreads(*client, handle);
+    std::optional<nb::python_error> interrupt =
+        detaches ? AwaitRuling(*client, handle) : AwaitDone(*client, handle);
+    bool goes_on = false;
     if (handle.agreed()) {
       last_step_clipped_ = handle.verdict().clips;
       report_.reset();
       skips_ = client->skips();
       ++steps_;
+      if (const auto ruling = overlaps_ ? handle.arrivals().ruling() : std::nullopt) {
+        report_ = ruling->report;
+        skips_ = ruling->skips;
+      }
+      goes_on = !handle.done();
+      if (goes_on) overlap_.Follow(handle, std::move(reading.keep_alive));
       try {
         reader_.Publish(handle.verdict().active, reading);
       } catch (nb::python_error& raised) {
@@ -111,11 +155,12 @@ class ParameterTable {
       }
     }
     if (interrupt) throw std::move(*interrupt);
-    CheckOutcome(*client, handle);
+    if (!goes_on) CheckOutcome(*client, handle);
     return true;
   }
 
-  nb::list Meet(const std::string& name, const nb::bytes& note) const {
+  nb::list Meet(const std::string& name, const nb::bytes& note) {
+    Settle();
     const Handle handle =
         Run([&](Client& client) { return client.Meet(name, {note.c_str(), note.size()}); });
     nb::list notes;
@@ -148,13 +193,40 @@ class ParameterTable {
     Run([&](Client& client) { return client.ReadState(route_, ViewOf(planes, {})); });
   }
 
-  void LoadState(const nb::dict& planes, const nb::dict& steps) const {
+  void LoadState(const nb::dict& planes, const nb::dict& steps) {
+    Settle();
     Run([&](Client& client) { return client.LoadState(route_, ViewOf(planes, steps)); });
   }
 
+  // For each of these parameters, its planes and then its step count, as tensors of bytes or None.
+  nb::list BorrowState(const std::vector<size_t>& indices) const {
+    const std::vector<LentState> lent = Unwrap(session_.client()->BorrowState(*route_));
+    nb::list all;
+    for (const size_t index : indices) {
+      nb::list tensors;
+      for (const Buffer& plane : lent.at(index).planes) tensors.append(TensorOver(plane));
+      tensors.append(TensorOver(lent[index].steps));
+      all.append(tensors);
+    }
+    return all;
+  }
+
  private:
+  bool Ships() const { return overlaps_ && can_ship().value_or(false); }
+  void Settle() {
+    if (Ships()) overlap_.Settle(route_);
+  }
+
+  // Once interrupted, it waits for all of the step.
+  static std::optional<nb::python_error> AwaitRuling(Client& client, const Handle& step) {
+    while (!WithoutGil([&] { return step.arrivals().AwaitRuling(absl::Milliseconds(50)); })) {
+      if (PyErr_CheckSignals() != 0) return AwaitDone(client, step, nb::python_error());
+    }
+    return std::nullopt;
+  }
+
   static void LendThreads(const Client& client, const Handle& handle) {
-    if (!client.solo() || handle.lanes() == 1) return;
+    if (!client.in_place() || handle.lanes() == 1) return;
     WithoutGil([&] { RunOnTorchThreads([&](int thread) { handle.Lend(thread); }); });
   }
 
@@ -193,16 +265,15 @@ class ParameterTable {
   template <class Submit>
   Handle Run(Submit submit) const {
     const std::shared_ptr<Client> client = session_.client();
-    Handle handle = submit(*client);
-    if (auto interrupt = AwaitDone(*client, handle)) throw std::move(*interrupt);
-    CheckOutcome(*client, handle);
-    return handle;
+    return Finish(*client, submit(*client));
   }
 
   const SharedSession& session_;
   const Rule rule_;
   ParameterReader reader_;
+  Overlap overlap_;
   std::shared_ptr<const Route> route_;
+  bool overlaps_ = false;
   bool clips_ = false;
   std::optional<bool> last_step_clipped_;
   std::optional<StepReport> report_;
@@ -214,12 +285,23 @@ class ParameterTable {
 
 void DefineOptimizer(nb::module_& module) {
   nb::class_<ParameterTable>(module, "ParameterTable")
-      .def(nb::init<const SharedSession&, const std::string&>(), nb::keep_alive<1, 2>())
+      .def(nb::init<SharedSession&, const std::string&>(), nb::keep_alive<1, 2>())
       .def("__len__", &ParameterTable::size)
       .def("moments_for", &ParameterTable::MomentsFor)
       .def_prop_ro("clips", &ParameterTable::clips)
       .def_prop_ro("steps", &ParameterTable::steps)
       .def_prop_ro("skips", &ParameterTable::skips)
+      .def_prop_ro("can_ship", &ParameterTable::can_ship)
+      .def_prop_ro("overlaps", &ParameterTable::overlaps)
+      .def_prop_ro("lends_state", &ParameterTable::lends_state)
+      .def("start_overlap", &ParameterTable::StartOverlap)
+      .def("fits", &ParameterTable::Fits)
+      .def("offer", &ParameterTable::Offer)
+      .def("flush", &ParameterTable::Flush)
+      .def("discard", &ParameterTable::Discard)
+      .def("await_weights", &ParameterTable::AwaitWeights)
+      .def("await_step", &ParameterTable::AwaitStep)
+      .def("borrow_state", &ParameterTable::BorrowState)
       .def("append", &ParameterTable::Append)
       .def("step", &ParameterTable::Step, nb::arg("groups"), nb::arg("max_grad_norm").none(),
            nb::arg("norm").none(), nb::arg("loss_scale").none(), nb::arg("found_inf").none(),

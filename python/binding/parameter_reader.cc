@@ -57,10 +57,22 @@ bool ParameterReader::Read(const nb::list& groups, const RouteSpec& spec, bool c
       request.group_of[index] = group_index;
       const TensorSpec& tensor = spec.tensors[index];
       if (moments > tensor.moments || !ReadWeight(index, tensor, checked, reading)) return false;
-      if (!request.idle) ReadGradient(index, tensor, reading);
+      if (request.shipped) {
+        reading.keep_alive.push_back(nb::borrow(parameter));
+      } else if (!request.idle) {
+        std::tie(request.gradients[index], reading.keep_alive.emplace_back()) =
+            ReadGradient(index, tensor);
+      }
     }
   }
+  request.edited = edited_;
+  if (request.shipped) group_of_ = request.group_of;
   return true;
+}
+
+int ParameterReader::IndexOf(nb::handle parameter) const {
+  const auto found = index_.find(parameter.ptr());
+  return found == index_.end() ? -1 : found->second;
 }
 
 bool ParameterReader::WasEdited(Slot& slot) const {
@@ -85,7 +97,7 @@ bool ParameterReader::ReadWeight(int index, const TensorSpec& spec, bool checked
   if (slot.complex || !IsOrdinary(tensor)) tensor = reading.keep_alive.emplace_back(plain_(tensor));
   const TensorView weight(tensor);
   if (!weight.Matches(spec) || (weight.data() != slot.address && !checked)) return false;
-  if (has_peers_ && (WasEdited(slot) || checked)) reading.request.edited = true;
+  if (has_peers_ && (WasEdited(slot) || checked)) edited_ = true;
   slot.address = reading.request.weights[index] = weight.data();
   if (weight.IsOn(device_) && weight.HasStrides(slot.strides)) return true;
   nb::object copy = helpers_.attr("stand_in")(tensor, slot.strides, device_.ToString());
@@ -94,10 +106,10 @@ bool ParameterReader::ReadWeight(int index, const TensorSpec& spec, bool checked
   return true;
 }
 
-void ParameterReader::ReadGradient(int index, const TensorSpec& spec, GroupReading& reading) const {
+std::pair<std::byte*, nb::object> ParameterReader::ReadGradient(int index, const TensorSpec& spec) const {
   const Slot& slot = slots_[index];
   nb::object gradient = slot.parameter.attr(grad_);
-  if (gradient.is_none()) return;
+  if (gradient.is_none()) return {};
   if (slot.complex || !IsOrdinary(gradient)) gradient = plain_gradient_(slot.parameter);
   std::optional<std::byte*> address;
   try {
@@ -115,11 +127,11 @@ void ParameterReader::ReadGradient(int index, const TensorSpec& spec, GroupReadi
   }
   // An empty tensor may have no address, but it still counts a step.
   static std::byte nowhere;
-  reading.request.gradients[index] = *address == nullptr ? &nowhere : *address;
-  reading.keep_alive.push_back(std::move(gradient));
+  return {*address == nullptr ? &nowhere : *address, std::move(gradient)};
 }
 
 void ParameterReader::Publish(const std::vector<uint8_t>& written, const GroupReading& reading) {
+  edited_ = false;
   if (written.empty()) return;
   for (const auto& [index, stand_in] : reading.stand_ins) {
     if (written[index] != 0) helpers_.attr("copy_back")(slots_[index].parameter, stand_in);

@@ -32,6 +32,12 @@ class ParameterReader {
   // Returns false if `spec` no longer describes the groups' parameters, or if a weight has moved
   // in memory and the caller has not `checked` them since.
   bool Read(const nb::list& groups, const RouteSpec& spec, bool checked, GroupReading& reading);
+  // -1 for one that it does not have.
+  int IndexOf(nb::handle parameter) const;
+  // In the groups that were last read.
+  bool WasListed(int index) const { return index < std::ssize(group_of_) && group_of_[index] >= 0; }
+  // A gradient as the kernels take it, and what keeps it alive. Null if there is none.
+  std::pair<std::byte*, nb::object> ReadGradient(int index, const TensorSpec& spec) const;
   // Copies stand-ins back, and tells autograd, which cannot see writes through an address.
   void Publish(const std::vector<uint8_t>& written, const GroupReading& reading);
 
@@ -45,7 +51,6 @@ class ParameterReader {
   };
 
   bool ReadWeight(int index, const TensorSpec& spec, bool checked, GroupReading& reading);
-  void ReadGradient(int index, const TensorSpec& spec, GroupReading& reading) const;
   bool WasEdited(Slot& slot) const;
   bool IsOrdinary(nb::handle tensor) const;
   bool IsTrained(nb::handle parameter) const;
@@ -62,6 +67,8 @@ class ParameterReader {
   const nb::object grad_ = nb::steal(PyUnicode_InternFromString("grad"));
   const nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
   const nb::object version_ = nb::steal(PyUnicode_InternFromString("_version"));
+  bool edited_ = false;  // Since the last step.
+  std::vector<int32_t> group_of_;
   std::vector<Slot> slots_;
   std::unordered_map<PyObject*, int> index_;
 };

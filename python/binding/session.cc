@@ -11,13 +11,14 @@ namespace gradweld::python {
 
 SharedSession::SharedSession(const TrainerSettings& settings, int rank, int world_size,
                              nb::handle gather, const std::string& rendezvous_host,
-                             const std::optional<std::string>& device, const std::string& job) {
+                             const std::optional<std::string>& device, const std::string& job, bool offload) {
   std::optional<nb::python_error> raised;
   SessionOptions options{.settings = settings,
                          .rank = rank,
                          .world_size = world_size,
                          .optimizes = device.has_value(),
                          .device = Unwrap(DeviceId::Parse(device.value_or("cpu"))),
+                         .offload = offload,
                          .job = job,
                          .rendezvous_host = rendezvous_host};
   options.gather = [&](const std::string& own) -> absl::StatusOr<std::vector<std::string>> {
@@ -112,10 +113,10 @@ void DefineSession(nb::module_& module) {
 
   nb::class_<SharedSession>(module, "Session")
       .def(nb::init<const TrainerSettings&, int, int, nb::handle, const std::string&,
-                    const std::optional<std::string>&, const std::string&>(),
+                    const std::optional<std::string>&, const std::string&, bool>(),
            nb::arg("settings"), nb::arg("rank"), nb::arg("world_size"),
            nb::arg("gather").none() = nb::none(), nb::arg("host") = "",
-           nb::arg("device").none() = nb::none(), nb::arg("job") = "")
+           nb::arg("device").none() = nb::none(), nb::arg("job") = "", nb::arg("offload") = false)
       .def_prop_ro("rank", [](const SharedSession& self) { return self.client()->options().rank; })
       .def_prop_ro("world_size",
                    [](const SharedSession& self) { return self.client()->options().world_size; })

@@ -17,7 +17,7 @@ class SharedSession {
   // `device` is that of an optimizer's parameters, if there will be one.
   SharedSession(const TrainerSettings& settings, int rank, int world_size, nb::handle gather,
                 const std::string& rendezvous_host, const std::optional<std::string>& device,
-                const std::string& job);
+                const std::string& job, bool offload);
 
   // Raises if it is closed, or if this is a forked child. The Client lives as long as the result.
   std::shared_ptr<Client> client() const;

@@ -41,13 +41,36 @@ def placed_like(tensor: Tensor, parameter: Tensor) -> Tensor:
     return tensor if tensor.placements == placements else tensor.redistribute(mesh, placements)
 
 
+def part_for(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """This rank's part of a tensor of state. A whole one is cut where it is, if it can be."""
+    if not is_dtensor(parameter) or is_dtensor(tensor):
+        return placed_like(tensor, parameter)
+    mesh, library = parameter.device_mesh, _library()
+    is_simple = all(type(it) in (library.Shard, library.Replicate) for it in parameter.placements)
+    if not is_simple or (coordinate := mesh.get_coordinate()) is None:
+        return placed_like(tensor, parameter)
+    for axis, placement in enumerate(parameter.placements):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            chunks, at = tensor.chunk(mesh.size(axis), dim), coordinate[axis]
+            tensor = chunks[at] if at < len(chunks) else tensor.narrow(dim, 0, 0)
+    return tensor
+
+
 def wrapper_for(parameter: Tensor) -> Callable[[Tensor], Tensor]:
     """Makes this rank's part of the state into what torch.optim would hold for `parameter`."""
     if not is_dtensor(parameter):
         return _unchanged
     place = parameter.device_mesh, parameter.placements
     form = {"shape": parameter.shape, "stride": parameter.stride()}
-    return lambda part: _library().DTensor.from_local(part, *place, **form).to(part.device)
+    kind = _library().DTensor
+
+    # from_local would bring the part itself to the mesh's device.
+    def wrap(part: Tensor) -> Tensor:
+        spec = kind.from_local(part.to("meta"), *place, **form)._spec
+        wrapped: Tensor = kind(part, spec, requires_grad=False)
+        return wrapped
+
+    return wrap
 
 
 def _unchanged(tensor: Tensor) -> Tensor:

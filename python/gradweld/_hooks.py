@@ -80,7 +80,8 @@ def follow_grad_scaler() -> None:
             stepper = replicas.stepper  # It is inside a wrapper, such as Lookahead.
         else:
             return call()
-        result = _scaled_step(scaler, optimizer, call, stepper, replicas)
+        plain_step = functools.partial(optimizer.step, *args, **kwargs)
+        result = _scaled_step(scaler, optimizer, (call, plain_step), stepper, replicas)
         if replicas is not None:
             replicas.follow(scaler)
         return result
@@ -91,10 +92,12 @@ def follow_grad_scaler() -> None:
 def _scaled_step(
     scaler: GradScaler,
     optimizer: torch.optim.Optimizer,
-    call: Callable[[], Any],
+    calls: tuple[Callable[[], Any], Callable[[], Any]],
     stepper: Stepper,
     replicas: Replicas | None,
 ) -> Any:
+    """The calls are of the scaler's own step, and of the optimizer's."""
+    call, plain_step = calls
     record = scaler._per_optimizer_states[id(optimizer)]
 
     def record_overflow(overflowed: bool) -> None:
@@ -103,6 +106,15 @@ def _scaled_step(
 
     if record["stage"] is OptState.STEPPED:
         return call()  # Which raises.
+    if stepper.overlap is not None and record["stage"] is OptState.READY:
+        stepper.overlap.loss_scale = scaler._check_scale_growth_tracker("step")[0]
+        try:
+            result = plain_step()  # The workers look for an overflow in what was shipped.
+        finally:
+            stepper.overlap.loss_scale = None
+        record["stage"] = OptState.STEPPED
+        record_overflow(bool((report := stepper.report()) and report.skipped))
+        return result
     if getattr(optimizer, "_step_supports_amp_scaling", False):
         result = call()  # The workers decide, for all ranks.
         if replicas is not None and (report := stepper.report()):

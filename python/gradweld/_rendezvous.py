@@ -79,11 +79,11 @@ class Rendezvous:
         return cls(None, 0, 1, "", timeout)
 
     def open(
-        self, settings: _native.Settings, device: torch.device | None = None
+        self, settings: _native.Settings, device: torch.device | None = None, offload: bool = False
     ) -> _native.Session:
         """Starts a job with the other ranks. With `device`, it can run an optimizer there."""
         host, name = os.environ.get("MASTER_ADDR", ""), None if device is None else str(device)
-        return _native.Session(settings, self.rank, self.world_size, self._gather, host, name)
+        return _native.Session(settings, self.rank, self.world_size, self._gather, host, name, offload=offload)
 
     def _gather(self, value: str) -> list[str]:
         """Returns every rank's value. All must call it, equally often."""

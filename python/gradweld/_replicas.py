@@ -66,13 +66,14 @@ class Replicas:
                 "given values before the optimizer is built"
             )
         self.identify()
+        self.stepper.await_weights()
         self.meet(call)
         self.broadcast(tensors, 0)
 
-    def attach(self, model: torch.nn.Module) -> None:
+    def attach(self, model: torch.nn.Module, call: str) -> None:
         own = set(parameters_in(self.groups))
         others = [p for p in _kept_alike(model, model.named_parameters()) if p not in own]
-        self.start_alike("attach()", others + _kept_alike(model, model.named_buffers()))
+        self.start_alike(call, others + _kept_alike(model, model.named_buffers()))
         if model not in self.models:
             self.models.append(model)
 
@@ -218,6 +219,7 @@ class _Join:
         saved = bytearray(file.getbuffer() if is_last else int(sizes[self._last]))
         self._host.broadcast([torch.frombuffer(saved, dtype=torch.uint8)], self._last)
         for replicas in involved:
+            replicas.stepper.await_weights()
             weights = (p for m in replicas.models for p in _kept_alike(m, m.named_parameters()))
             tensors = [*parameters_in(replicas.groups), *weights, *replicas.buffers()]
             replicas.broadcast(tensors, self._last)

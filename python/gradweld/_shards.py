@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradweld import _dtensors, _native, _tensors
+from gradweld import _dtensors, _native, _offload, _tensors
 from gradweld._rendezvous import Ranks, Rendezvous
 from gradweld.client import Client
 
@@ -32,6 +32,15 @@ def parameters_in(groups: Groups) -> list[Any]:
     return [p for group in groups for p in group["params"]]
 
 
+def refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "gradweld's step() cannot be captured in a CUDA graph, since it reads the gradients' "
+            "addresses and the settings each time. Capture forward and backward alone, and with "
+            "overlap under no_sync()."
+        )
+
+
 def fits(plane: Tensor, p: Tensor) -> bool:
     return plane.shape == p.shape and plane.is_complex() == p.is_complex()
 
@@ -53,6 +62,15 @@ class Form(NamedTuple):
     def plane(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.precision, device="cpu")
 
+    def plane_in(self, memory: Tensor | None) -> Tensor:
+        if memory is None or not self.plane_bytes:
+            return self.plane()
+        return memory.view(self.precision).as_strided(self.shape, self.strides)
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.shape.numel() * self.precision.itemsize
+
 
 class Packed(NamedTuple):
     """One parameter's state as the workers take it. A plane that is left out is zero."""
@@ -60,20 +78,18 @@ class Packed(NamedTuple):
     steps: int
     planes: dict[str, Tensor]
 
-    def fingerprint(self) -> object:
-        return self.steps, {key: _native.checksum(plane) for key, plane in self.planes.items()}
-
 
 class Shards:
     """A job whose workers hold the state of a growing list of parameters."""
 
-    def __init__(self, rule: str, device: torch.device, ranks: Ranks) -> None:
+    def __init__(self, rule: str, device: torch.device, ranks: Ranks, offload: bool) -> None:
         settings = _native.Settings(None)
         rendezvous = Rendezvous.among(ranks, settings.timeout)
         self.device, self.scope = device, rendezvous.scope
-        self.client = Client(rendezvous.open(settings, device))
+        self.client = Client(rendezvous.open(settings, device, offload))
         self.table = _native.ParameterTable(self.client.session, rule)
-        self._rule = rule
+        self.loans = _offload.Loans()
+        self._rule, self._offload = rule, offload
         self._entries: dict[Tensor, Form] = {}  # In the table's order. This keeps them alive.
         self._indices: dict[Tensor, int] = {}
         self.step_counts: dict[Tensor, int] | None = None  # To be cleared by whoever steps.
@@ -83,6 +99,15 @@ class Shards:
         while len(self._entries) > len(self.table):
             del self._indices[self._entries.popitem()[0]]
         return self._entries
+
+    def index(self, p: Tensor) -> int:
+        return self._indices[p]
+
+    def cuda_stream(self) -> int:
+        if self.device.type != "cuda":
+            return 0
+        refuse_capture()
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
 
     def wanted(self, groups: Groups, pending: Mapping[Tensor, Values]) -> dict[Tensor, Form]:
         """The parameters that need state. Those that have always been frozen cost nothing."""
@@ -114,6 +139,8 @@ class Shards:
                 return "amsgrad or momentum was turned on"
         if clips and self.table.clips is False:
             return "max_grad_norm was turned on"
+        if self.table.overlaps and self.table.can_ship is False:
+            return "overlap was turned on"
         # Only when some are added, since one rank may ask alone after it has read the state.
         if all(p in held for p in wanted):
             return None
@@ -121,6 +148,15 @@ class Shards:
         if unused > sum(entry.shape.numel() for entry in wanted.values()) / 4:
             return "parameters were replaced"
         return None
+
+    def overwrites_loan(self, pending: Mapping[Tensor, Values]) -> bool:
+        """Replacing state must leave the old as it is, for a script that still has that."""
+        return any(
+            self.loans.is_held(place) and not self.loans.is_at(place, values.get(key))
+            for p, values in pending.items()
+            for key in ("step", *plane_keys(self._rule))
+            for place in [(self._indices.get(p), key)]
+        )
 
     def hold(self, wanted: dict[Tensor, Form], clips: bool) -> None:
         held, settled = self.held(), self.table.clips
@@ -133,7 +169,7 @@ class Shards:
         for (p, entry), strides in zip(list(new.items()), layouts, strict=True):
             self._indices[p] = len(held)
             held[p] = new[p] = entry._replace(strides=tuple(strides))
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and not self._offload:
             torch.cuda.empty_cache()  # Memory that torch only caches is otherwise not free.
         self.table.append(new, clips if settled is None else settled)
 
@@ -152,22 +188,57 @@ class Shards:
 
     @torch.inference_mode(False)
     def read(self, parameters: Iterable[Tensor]) -> dict[Tensor, Values]:
-        """A copy in host memory, for some that have `stepped`. This rank needs no other for it."""
+        """In host memory, for some that have `stepped`. This rank needs no other for it."""
         held, counts = self.held(), self.stepped()
-        copies = {p: {key: held[p].plane() for key in self._keys(held[p])} for p in parameters}
-        if copies:
-            self.table.read_state({self._indices[p]: self._ordered(c) for p, c in copies.items()})
+        lends = self.table.lends_state and self._is_large(held)
+        copies = (self._borrow if lends else self._copy)(list(parameters))
         state: dict[Tensor, Values] = {p: {} for p in copies}
         for p, planes in copies.items():
             entry = held[p]
             if self._rule == "adam" and counts[p] != _ONLY_MASTER:
-                state[p]["step"] = torch.tensor(
-                    max(counts[p], 0), dtype=torch.float32, device="cpu"
-                )
+                count = torch.tensor(max(counts[p], 0), dtype=torch.float32, device="cpu")
+                state[p]["step"] = planes.get("step", count)
             for key in self._keys(entry, counts[p]):
                 plane = planes[key]
                 state[p][key] = entry.wrap(torch.view_as_complex(plane) if entry.complex else plane)
         return state
+
+    def _is_large(self, parameters: Iterable[Tensor]) -> bool:
+        entries = (self._entries[p] for p in parameters)
+        return sum(e.plane_bytes * len(self._keys(e)) for e in entries) >= _offload.LARGE_BYTES
+
+    def _copy(self, parameters: list[Tensor]) -> dict[Tensor, dict[str, Tensor]]:
+        held = self.held()
+        sizes = [held[p].plane_bytes for p in parameters for _ in self._keys(held[p])]
+        spills = self._offload and self._is_large(parameters)
+        memory = iter((_offload.on_disk(sizes) if spills else None) or ())
+        copies = {
+            p: {key: held[p].plane_in(next(memory, None)) for key in self._keys(held[p])}
+            for p in parameters
+        }
+        if copies:
+            self.table.read_state({self._indices[p]: self._ordered(c) for p, c in copies.items()})
+        return copies
+
+    def _borrow(self, parameters: list[Tensor]) -> dict[Tensor, dict[str, Tensor]]:
+        """The state itself, as torch's optimizers give theirs."""
+        indices, views = [self._indices[p] for p in parameters], {}
+        for p, (*planes, step) in zip(parameters, self.table.borrow_state(indices), strict=True):
+            entry, keys = self._entries[p], _MOMENT_KEYS[self._rule]
+            memory = dict(zip(keys, planes, strict=False)) | {_MASTER_KEY: planes[-1]}
+            views[p] = {key: entry.plane_in(memory[key]) for key in self._keys(entry)}
+            assert step is not None
+            views[p]["step"] = step.view(torch.float32).reshape(())
+            for key, view in views[p].items():
+                self.loans.note((self._indices[p], key), view)
+        return views
+
+    def fingerprint(self, p: Tensor, packed: Packed) -> object:
+        """Equal for equal state. An edit of a borrowed plane has reached the worker already."""
+        return packed.steps, {
+            key: None if self.loans.is_at((self._indices[p], key), it) else _native.checksum(it)
+            for key, it in packed.planes.items()
+        }
 
     def pack(self, p: Tensor, values: Values) -> Packed:
         entry, planes = self.held()[p], {}
@@ -181,7 +252,8 @@ class Shards:
                     f"the state's {key} is {tensor.dtype} of shape {list(tensor.shape)}, but its "
                     f"parameter is {p.dtype} of shape {list(p.shape)}"
                 )
-            part = _tensors.plain(_dtensors.placed_like(tensor.detach(), p).resolve_conj())
+            _offload.check_unchanged(tensor)
+            part = _tensors.plain(_dtensors.part_for(tensor.detach(), p).resolve_conj())
             if part.shape != entry.shape:
                 raise ValueError(
                     f"the state's {key} is for another mesh. Use torch.distributed.checkpoint."

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradweld import _offload
 from gradweld._entry import Entry
 from gradweld._shards import Packed, Shards, Values, fits, plane_keys
 
-_BLANK = Packed(0, {}).fingerprint()
+_BATCH_BYTES = 256 << 20
 
 
 class State(MutableMapping[Any, Any]):
@@ -50,7 +51,11 @@ class State(MutableMapping[Any, Any]):
             self._bring([key])
             values = self._kept_for(key)
             self.touched |= isinstance(key, Tensor)
-            self._open[key] = self._moved(values, key.device) if values else values
+            if self._is_offloaded():
+                _offload.hand_out([values], may_edit=True)
+            elif values:
+                values = self._moved(values, key.device)
+            self._open[key] = values
         return self._open[key]
 
     def __getitem__(self, key: Any) -> Any:
@@ -127,6 +132,8 @@ class State(MutableMapping[Any, Any]):
         keys = list(self)
         fetched = self._fetch(keys)
         closed = {key: fetched.get(key, {}) | self._kept_for(key) for key in keys}
+        if self._is_offloaded():
+            _offload.hand_out(closed.values(), may_edit=False)
         return collections.defaultdict(dict, closed | self._open)
 
     def take_over(self, shards: Shards) -> None:
@@ -163,23 +170,40 @@ class State(MutableMapping[Any, Any]):
 
     def flush(self, shards: Shards) -> None:
         """Sends the workers what has changed, for the parameters that they hold."""
-        held, changed = shards.held(), {}
-        pending = {p: values for p, values in self.close_entries().items() if p in held}
-        for p, values in pending.items():
-            packed = shards.pack(p, values)
-            before = self._as_fetched.get(p) if p in shards.stepped() else _BLANK
-            if before is None or before != packed.fingerprint():
+        held, size = shards.held(), 0
+        batch: list[Tensor] = []
+        changed: dict[Tensor, Packed] = {}
+        # A batch at a time, so that what was loaded is freed as the workers' memory fills.
+        for p in [p for p in self.close_entries() if p in held]:
+            packed = shards.pack(p, self._kept[p])
+            batch.append(p)
+            if self._differs(shards, p, packed):
                 changed[p] = packed
+                size += sum(plane.nbytes for plane in packed.planes.values())
+            if size >= _BATCH_BYTES:
+                self._pass_on(shards, batch, changed)
+                batch, changed, size = [], {}, 0
+        self._pass_on(shards, batch, changed)
+        self._as_fetched.clear()
+        self.touched = False
+
+    def _differs(self, shards: Shards, p: Tensor, packed: Packed) -> bool:
+        if p not in shards.stepped():
+            return bool(packed.steps or packed.planes)
+        return p not in self._as_fetched or self._as_fetched[p] != shards.fingerprint(p, packed)
+
+    def _pass_on(self, shards: Shards, batch: list[Tensor], changed: dict[Tensor, Packed]) -> None:
         if changed:
             shards.load(changed)
-        self._as_fetched.clear()
-        for p in pending:
+        for p in batch:
             del self._superseded[p]
             if others := self._kept_for(p):
                 self._kept[p] = others
             else:
                 del self._kept[p]
-        self.touched = False
+
+    def _is_offloaded(self) -> bool:
+        return any(user.offload for user in self.users)
 
     def _detach(self, key: Any) -> None:
         if (entry := self._entries.pop(id(key), None)) is not None:
@@ -194,7 +218,7 @@ class State(MutableMapping[Any, Any]):
         """Moves the truth about these from the workers to `_kept`."""
         for p, values in self._fetch(keys).items():
             if self.shards is not None and self._fits(p, values):
-                self._as_fetched[p] = self.shards.pack(p, values).fingerprint()
+                self._as_fetched[p] = self.shards.fingerprint(p, self.shards.pack(p, values))
             self.keep(p, values | self._kept_for(p))
 
     def _is_on_workers(self, key: Any) -> bool:

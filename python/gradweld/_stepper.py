@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from gradweld import _dtensors, _tensors
+from gradweld._overlap import Overlap
 from gradweld._rendezvous import PortableRanks
-from gradweld._shards import Groups, Shards, parameters_in
+from gradweld._shards import Groups, Shards, parameters_in, refuse_capture
 from gradweld._state import State
 from gradweld.errors import Error, SkippedStepWarning
 
@@ -33,11 +34,13 @@ class StepReport:
 
 
 class Stepper:
-    def __init__(self, rule: str, ranks: PortableRanks, max_grad_norm: float | None) -> None:
+    def __init__(self, rule: str, ranks: PortableRanks, max_grad_norm: float | None, offload: bool) -> None:
         self.state = State(rule)
         self.state.users.add(self)
         self.has_limit_attribute = True  # See the optimizer's `max_grad_norm`.
         self.ranks, self.max_grad_norm = ranks, max_grad_norm
+        self.offload = offload
+        self.overlap: Overlap | None = None
         self._rule = rule
         self._device = torch.device("cpu")
         self._norm: _dtensors.GlobalNorm | None = None
@@ -55,7 +58,7 @@ class Stepper:
 
     def shards(self) -> Shards:
         if self.state.shards is None:  # A copy of an optimizer connects when it is first used.
-            self.state.shards = Shards(self._rule, self._device, self.ranks.resolve())
+            self.state.shards = Shards(self._rule, self._device, self.ranks.resolve(), self.offload)
         return self.state.shards
 
     def replace_state(self, entries: Mapping[Any, Any]) -> None:
@@ -63,6 +66,7 @@ class Stepper:
         old, shards = self.state, self.state.shards
         if entries is old:
             return
+        self.await_weights()
         new = entries if type(entries) is State and self._can_share(entries) else None
         new = State.holding(self._rule, entries) if new is None else new
         passes_job_on = shards is not None and new.shards is None and len(old.users) == 1
@@ -79,9 +83,31 @@ class Stepper:
 
     def _can_share(self, state: State) -> bool:
         is_alone = not any(user.ranks.is_data_parallel for user in (self, *state.users))
-        return state.rule == self._rule and (is_alone or not state.users)
+        is_alike = all(u.offload == self.offload and u.overlap is self.overlap for u in state.users)
+        return state.rule == self._rule and is_alike and (is_alone or not state.users)
 
     def step(self, groups: Groups, scale: object, found_inf: object, idle: bool = False) -> None:
+        if self.overlap is None:
+            return self._step(groups, scale, found_inf, idle)
+        self.overlap.await_weights()
+        self.overlap.notice_discards()
+        before = self.steps()
+        try:
+            self._step(groups, self.overlap.loss_scale if scale is None else scale, found_inf, idle)
+        finally:
+            if self.steps() != before:
+                self.overlap.stepped(self.shards())
+
+    def bind(self, groups: Groups) -> None:
+        """Does it before the first step, so that backward has somewhere to ship to."""
+        self._hand_over(groups)
+        self.shards().table.fits(groups, True)
+
+    def await_weights(self) -> None:
+        if self.overlap is not None:
+            self.overlap.await_weights()
+
+    def _step(self, groups: Groups, scale: object, found_inf: object, idle: bool) -> None:
         is_settled = self._settled_clipping == (self.max_grad_norm is not None)
         if self.state.touched or not is_settled or not self._try(groups, scale, found_inf, idle):
             self._hand_over(groups)
@@ -102,6 +128,14 @@ class Stepper:
         return StepReport(*report)
 
     def close(self) -> None:
+        try:
+            self.await_weights()
+        finally:
+            if self.overlap is not None:
+                self.overlap.unhook()
+            self._leave()
+
+    def _leave(self) -> None:
         if len(self.state.users) > 1:
             self.state.users.discard(self)
         elif self.state.shards is not None:
@@ -113,10 +147,12 @@ class Stepper:
         self, groups: Groups, scale: object, found_inf: object, idle: bool, checked: bool = False
     ) -> bool:
         shards = self.shards()
-        device, stream = shards.device, 0
-        if device.type == "cuda":
-            _refuse_capture()
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
+        device, stream = shards.device, shards.cuda_stream()
+        if self.overlap is not None:
+            if not shards.table.fits(groups, checked):
+                return False
+            if not idle:
+                self.overlap.ship_the_rest(shards, groups)
         shards.step_counts = None
         scalars = _scalar(scale, device), _scalar(found_inf, device)
         limit = self.max_grad_norm
@@ -131,10 +167,17 @@ class Stepper:
         device = _tensors.main_device(tensors, shards.device)
         _tensors.check_writable(tensors)
         if device.type == "cuda":
-            _refuse_capture()
+            refuse_capture()
         # A norm over DTensors is measured first and applied after, so no sum is kept between.
         keeps_sum = clips and not any(map(_dtensors.is_dtensor, wanted))
-        if reason := shards.misfit(wanted, device, keeps_sum):
+        if self.overlap is not None:
+            shards.table.start_overlap()
+        reason = shards.misfit(wanted, device, keeps_sum)
+        if shards.overwrites_loan(self.state.close_entries()):
+            reason = "the state was replaced while the old one was still held"
+        if reason:
+            if self.overlap is not None:
+                self.overlap.check_none_shipped(reason)
             # Ranks that see no such need are refused here, with the reason, and nothing is lost.
             shards.table.meet(f"optimizer step that moves the state ({reason})")
             report = self.report()
@@ -145,9 +188,13 @@ class Stepper:
             self._earlier_skips += shards.table.skips
             shards = self.shards()
             wanted = shards.wanted(groups, self.state.close_entries())
+        if self.overlap is not None:
+            shards.table.start_overlap()
         shards.hold(wanted, keeps_sum)
         self.state.flush(shards)
         self._norm = _dtensors.GlobalNorm.over(list(shards.held()), device) if clips else None
+        if self.overlap is not None:
+            self.overlap.hook(shards)
         self._settled_clipping = clips
 
     def _warn_of_skips(self) -> None:
@@ -169,11 +216,3 @@ def _scalar(value: object, device: torch.device) -> Tensor | None:
     if value is None:
         return None
     return _dtensors.local(torch.as_tensor(value, dtype=torch.float32, device=device))
-
-
-def _refuse_capture() -> None:
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "gradweld's step() cannot be captured in a CUDA graph, since it reads the gradients' "
-            "addresses and the settings each time. Capture forward and backward alone."
-        )

@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from gradweld import _dtensors
+from gradweld import _dtensors, _shipped
 
 _TRAINABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -28,6 +28,8 @@ def plain(tensor: Tensor) -> Tensor:
 def plain_gradient(parameter: Tensor) -> Tensor:
     gradient = parameter.grad
     assert gradient is not None
+    if isinstance(gradient, _shipped.ShippedGradient):
+        _shipped.refuse("another optimizer")
     if gradient.layout != torch.strided:
         raise RuntimeError(
             "gradweld's optimizers do not support sparse gradients, since their state is dense. "

@@ -1,5 +1,6 @@
 """Hugging Face's Trainer, with gradweld's optimizer."""
 
+import contextlib
 import functools
 import math
 from typing import TYPE_CHECKING, Any
@@ -21,13 +22,14 @@ _COUNTERPARTS: dict[type, type] = {
 _COUNTERPARTS |= {ours: ours for ours in _COUNTERPARTS.values()}
 
 
-def attach(trainer: "Trainer", **options: Any) -> None:
+def attach(trainer: "Trainer", overlap: bool = False, **options: Any) -> None:
     """Makes `trainer` train with gradweld's version of the optimizer that it would have built.
 
     The rate, betas, eps, decay and `max_grad_norm` come from its arguments. The optimizer does the
     clipping, and the logs get the norm that it measured. Call this before `train()`.
 
     Args:
+        overlap: As in the optimizer's `attach`. Among several ranks it needs `data_parallel`.
         options: More arguments for the optimizer, which override the trainer's. With
             `data_parallel=True` it averages the gradients too, in place of DDP.
     """
@@ -43,19 +45,23 @@ def attach(trainer: "Trainer", **options: Any) -> None:
         raise ValueError("the trainer has been attached already")
     if "weight_decay" in options:
         raise ValueError("set weight_decay in TrainingArguments, which spares biases and norms")
-    _Attachment(trainer, options)
+    if overlap and trainer.args.world_size > 1 and not options.get("data_parallel"):
+        raise ValueError("DDP needs the gradients that overlap ships. Pass data_parallel=True too.")
+    _Attachment(trainer, overlap, options)
 
 
 class _Attachment:
     """Wraps methods of one trainer. It reads the arguments late, since a search changes them."""
 
-    def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
-        self._trainer, self._options = trainer, options
+    def __init__(self, trainer: Any, overlap: bool, options: dict[str, Any]) -> None:
+        self._trainer, self._overlap, self._options = trainer, overlap, options
         self._optimizer: Any = None
         self._choose()
         wrappers = {"create_optimizer": self._create_optimizer, "log": self._log}
-        if options.get("data_parallel"):
+        if overlap or options.get("data_parallel"):
             wrappers["training_step"] = self._training_step
+        if options.get("offload"):
+            wrappers["_load_optimizer_and_scheduler"] = self._load_on_host
         for name, wrapper in wrappers.items():
             setattr(trainer, name, functools.partial(wrapper, getattr(trainer, name)))
 
@@ -93,7 +99,7 @@ class _Attachment:
                 trainer.optimizer_cls_and_kwargs = given
             if type(trainer.optimizer) in _COUNTERPARTS.values():
                 self._optimizer = trainer.optimizer
-                self._optimizer.attach(trainer.model)
+                self._optimizer.attach(trainer.model, self._overlap)
                 self._optimizer.register_step_pre_hook(self._before_step)
         inner = trainer.optimizer
         while hasattr(inner, "optimizer"):  # Accelerate wraps it in each call of train().
@@ -110,7 +116,8 @@ class _Attachment:
 
     def _leave_unclipped(self, *args: Any, **kwargs: Any) -> float:
         """The norm is not known until the step, so `_log` fills it in."""
-        self._trainer.accelerator.unscale_gradients()
+        if not self._overlap:
+            self._trainer.accelerator.unscale_gradients()
         return math.nan
 
     def _log(self, original: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
@@ -120,5 +127,19 @@ class _Attachment:
         return original(logs, *args, **kwargs)
 
     def _training_step(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._trainer.accelerator.no_sync(model):
+        accelerator = self._trainer.accelerator
+        with contextlib.ExitStack() as stack:
+            if self._options.get("data_parallel"):
+                stack.enter_context(accelerator.no_sync(model))
+            if not accelerator.sync_gradients:
+                stack.enter_context(self._optimizer.no_sync())
             return original(model, *args, **kwargs)
+
+    def _load_on_host(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Among several ranks, the trainer would read the whole state onto each GPU."""
+        load = torch.load
+        torch.load = lambda file, **options: load(file, **options | {"map_location": "cpu"})  # type: ignore[assignment, misc]
+        try:
+            return original(*args, **kwargs)
+        finally:
+            torch.load = load

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from gradweld import _hooks
+from gradweld import _hooks, _offload, _overlap
 from gradweld._rendezvous import PortableRanks, Ranks
 from gradweld._replicas import Replicas, Stateful
 from gradweld._shards import parameters_in, plane_keys
@@ -42,19 +42,23 @@ class _Sharded(torch.optim.Optimizer):
         self,
         *args: Any,
         data_parallel: Ranks = False,
+        offload: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Takes torch's arguments, and two more.
+        """Takes torch's arguments, and three more.
 
         Args:
             max_grad_norm: Clips the gradient to this norm, taken over all parameters. A step whose
                 norm is not finite is skipped.
             data_parallel: True or a process group: starts every rank from rank 0's weights, and
                 averages the gradients. The model then needs no DDP wrapper.
+            offload: Keeps the state on CPU workers, although the model is on a GPU.
         """
+        if not isinstance(offload, bool):
+            raise TypeError(f"offload must be True or False, not {offload!r}")
         if "_init_group" in {name for c in type(self).__mro__ if _is_users(c) for name in vars(c)}:
             raise TypeError("gradweld's step() would never call this subclass's _init_group")
-        self._stepper = Stepper(self._rule, PortableRanks.of(data_parallel), None)
+        self._stepper = Stepper(self._rule, PortableRanks.of(data_parallel), None, offload)
         self._stepper.has_limit_attribute = "max_grad_norm" in kwargs or not _is_users(type(self))
         self._replicas = None
         if "max_grad_norm" in kwargs:
@@ -103,8 +107,11 @@ class _Sharded(torch.optim.Optimizer):
         """Whether GradScaler leaves unscaling and skipping to `step`.
 
         Wrappers act on that, so it is as for torch's optimizer: only with `fused=True`. But float16
-        gradients, which torch refuses to unscale, are always left to the workers.
+        gradients, which torch refuses to unscale, are always left to the workers, and so are
+        shipped ones.
         """
+        if self._stepper.overlap is not None:
+            return True
         gradients = (p for p in parameters_in(self.param_groups) if p.requires_grad)
         return bool(self.defaults.get("fused")) or any(p.dtype == torch.float16 for p in gradients)
 
@@ -132,7 +139,7 @@ class _Sharded(torch.optim.Optimizer):
             raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Averages, clips and applies the gradients. It leaves `.grad` as it is."""
+        """Averages, clips and applies the gradients. Only overlap makes it clear `.grad`."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -154,16 +161,42 @@ class _Sharded(torch.optim.Optimizer):
         """None before the first step. On a GPU, reading it waits for that step."""
         return self._stepper.report()
 
-    def attach(self, model: torch.nn.Module) -> None:
+    def attach(self, model: torch.nn.Module, overlap: bool = False) -> None:
         """With `data_parallel`, keeps the rest of the model alike on all ranks, as DDP does.
 
         Rank 0's buffers and frozen weights are copied now, and its buffers after every step.
         Every rank must call this.
+
+        Args:
+            overlap: From now on backward ships each gradient to the workers and frees it, and
+                `step` returns before the weights do. Whatever uses a weight waits for it.
         """
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"attach takes a torch.nn.Module, not {type(model).__name__}")
+        if overlap:
+            _overlap.check_model(model, self.param_groups, self._replicas is not None)
+        self._stepper.await_weights()
         if self._replicas is not None:
-            self._replicas.attach(model)
+            self._replicas.attach(model, "attach(overlap=True)" if overlap else "attach()")
+        if overlap:
+            self._overlap_with([model])
+
+    def _overlap_with(self, models: list[torch.nn.Module], binds: bool = True) -> None:
+        overlap = self._stepper.overlap or _overlap.Overlap(self, self._stepper)
+        overlap.models += [model for model in models if model not in overlap.models]
+        self._stepper.overlap = overlap
+        if binds:
+            self._stepper.bind(self.param_groups)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Under overlap, backward passes inside the block add up in `.grad`, as they do without."""
+        overlap = self._stepper.overlap
+        return contextlib.nullcontext() if overlap is None else overlap.paused()
+
+    def synchronize(self) -> None:
+        """Under overlap, waits for the last step's weights, for aliases that were made before it."""
+        if self._stepper.overlap is not None:
+            self._stepper.overlap.synchronize()
 
     def join(self, *tracked: Stateful) -> contextlib.AbstractContextManager[None]:
         """Lets ranks take different numbers of steps inside a `with` block that all of them enter.
@@ -216,9 +249,21 @@ class _Sharded(torch.optim.Optimizer):
         """With `data_parallel`, every rank must load the same."""
         names = (*plane_keys(self._rule), "step")
 
+        loans = None if self._stepper.state.shards is None else self._stepper.state.shards.loans
+        self._stepper.await_weights()
+        size = sum(
+            value.nbytes
+            for values in state_dict.get("state", {}).values()
+            if isinstance(values, Mapping)
+            for value in values.values()
+            if type(value) is Tensor
+        )
+        is_large = self._stepper.offload and size >= _offload.LARGE_BYTES
+
         def protected(name: str, value: Any) -> Any:
-            is_ours = name in names and isinstance(value, Tensor)
-            return _Verbatim(value.detach().to("cpu", copy=True)) if is_ours else value
+            if name not in names or not isinstance(value, Tensor):
+                return value
+            return _Verbatim(_offload.taken_in(value, loans, is_large and name != "step"))
 
         def protect(_: torch.optim.Optimizer, whole: dict[str, Any]) -> dict[str, Any]:
             state = dict(whole["state"])
@@ -249,14 +294,18 @@ class _Sharded(torch.optim.Optimizer):
 
     def _parts(self) -> dict[str, Any]:
         stepper, models = self._stepper, [] if self._replicas is None else self._replicas.models
-        own = stepper.ranks, stepper.max_grad_norm, stepper.has_limit_attribute, models
+        overlapped = [] if stepper.overlap is None else stepper.overlap.models
+        settings = stepper.ranks, stepper.max_grad_norm, stepper.offload
+        own = settings, stepper.has_limit_attribute, models, overlapped
         return super().__getstate__() | {"gradweld": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         rest = dict(state)
         if "gradweld" in rest:  # It is not there when torch loads a state dict.
-            ranks, max_grad_norm, has_limit_attribute, models = rest.pop("gradweld")
-            self._stepper = Stepper(self._rule, ranks, max_grad_norm)
+            settings, has_limit_attribute, models, overlapped = rest.pop("gradweld")
+            self._stepper = Stepper(self._rule, *settings)
+            if overlapped:
+                self._overlap_with(overlapped, binds=False)
             self._stepper.has_limit_attribute = has_limit_attribute
             self._hook_in()
             if self._replicas is not None:
@@ -295,7 +344,7 @@ def _with_torchs_signature(cls: _Class) -> _Class:
     theirs = inspect.signature(getattr(torch.optim, cls.__name__).__init__)
     ours = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
-        for name, default in (("max_grad_norm", None), ("data_parallel", False))
+        for name, default in (("max_grad_norm", None), ("data_parallel", False), ("offload", False))
     ]
     vars(__init__)["__signature__"] = theirs.replace(
         parameters=[*theirs.parameters.values(), *ours]
@@ -307,20 +356,20 @@ def _with_torchs_signature(cls: _Class) -> _Class:
 
 @_with_torchs_signature
 class AdamW(_Sharded, torch.optim.AdamW):
-    """`torch.optim.AdamW`, with `max_grad_norm` and `data_parallel`."""
+    """`torch.optim.AdamW`, with `max_grad_norm`, `data_parallel` and `offload`."""
 
     _rule = "adam"
 
 
 @_with_torchs_signature
 class Adam(_Sharded, torch.optim.Adam):
-    """`torch.optim.Adam`, with `max_grad_norm` and `data_parallel`."""
+    """`torch.optim.Adam`, with `max_grad_norm`, `data_parallel` and `offload`."""
 
     _rule = "adam"
 
 
 @_with_torchs_signature
 class SGD(_Sharded, torch.optim.SGD):
-    """`torch.optim.SGD`, with `max_grad_norm` and `data_parallel`."""
+    """`torch.optim.SGD`, with `max_grad_norm`, `data_parallel` and `offload`."""
 
     _rule = "sgd"

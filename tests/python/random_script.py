@@ -30,7 +30,7 @@ def precision(dtype):
 
 
 class Script:
-    def __init__(self, seed, device="cpu", rank=0, world_size=None):
+    def __init__(self, seed, device="cpu", rank=0, world_size=None, offload=False):
         self.random = random.Random(seed)
         self.device, self.rank, self.world_size = device, rank, world_size or 1
         self.name = self.random.choice(["AdamW", "Adam", "SGD"])
@@ -38,7 +38,7 @@ class Script:
         self.weights, self.copies = [], []
         self.gradients = []  # For each weight: each rank's, or None.
         self.options = self.draw_options()
-        self.extras = {"data_parallel": world_size is not None}
+        self.extras = {"data_parallel": world_size is not None, "offload": offload}
         self.extras["max_grad_norm"] = self.random.choice([None, 3.0])
         groups = [self.new_group(self.random.randint(1, 4)), self.new_group(0), self.new_group(2)]
         ours, theirs = zip(*groups, strict=True)

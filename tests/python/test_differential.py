@@ -13,15 +13,23 @@ SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", "40"))
 pytestmark = pytest.mark.timeout(300 + 5 * SEEDS)
 
 
-def run_scripts(rank, seeds, device, world_size):
+def run_scripts(rank, seeds, device, world_size, offload=False):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", gradweld.SkippedStepWarning)
         for seed in seeds:
-            Script(seed, device, rank, world_size).run(40)
+            Script(seed, device, rank, world_size, offload).run(40)
 
 
 def test_embedded(device):
     run_scripts(0, range(SEEDS), device, None)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_offloaded(device, workers, cluster, monkeypatch):
+    monkeypatch.setattr(gradweld._offload, "LARGE_BYTES", 1)
+    if workers:
+        monkeypatch.setenv("GRADWELD_ADDRESS", cluster.add_workers(workers)["GRADWELD_ADDRESS"])
+    run_scripts(0, range(20_000, 20_000 + SEEDS // (1 + workers)), device, None, offload=True)
 
 
 def test_through_daemons(device, cluster, monkeypatch):

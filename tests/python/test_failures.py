@@ -108,7 +108,7 @@ def test_a_job_larger_than_the_workers_memory(cluster, monkeypatch):
     cluster.add_workers(2, "--memory", "1MiB")
     monkeypatch.setenv("GRADWELD_ADDRESS", cluster.address)
     optimizer, weight = make(1 << 20)
-    with pytest.raises(gradweld.OutOfMemoryError, match=r"8388608 bytes .* 2097152 bytes .* free"):
+    with pytest.raises(gradweld.OutOfMemoryError, match=r"8388608 bytes .* 1966080 bytes .* free"):
         optimizer.step()
     assert not weight.any()
     assert [w["stats"]["state_bytes"] for w in cluster.status()["workers"]] == ["0", "0"]

@@ -6,7 +6,14 @@ import torch
 import gradweld
 
 
-def test_a_tensor_of_more_than_two_to_the_31_elements(device, monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "way"),
+    [
+        ("cpu", "plain"),
+        *(pytest.param("cuda", w, marks=pytest.mark.gpu) for w in ("plain", "offload", "overlap", "ipc")),
+    ],
+)
+def test_a_tensor_of_more_than_two_to_the_31_elements(device, way, cluster, monkeypatch):
     count = 2**31 + 4099
     if device == "cpu" and psutil.virtual_memory().available < 5 * count:
         pytest.skip("needs 10 GiB of free memory")
@@ -16,7 +23,12 @@ def test_a_tensor_of_more_than_two_to_the_31_elements(device, monkeypatch):
     places = [0, 2**31 - 1, 2**31, count - 1]
     gradient[places] = 2.0
     weight.grad = gradient
-    optimizer = gradweld.optim.SGD([weight], lr=1.0, max_grad_norm=1.0)
+    if way == "ipc":
+        cluster.add_workers(1, "--device", device)
+        monkeypatch.setenv("GRADWELD_ADDRESS", cluster.address)
+    offload = way in ("offload", "overlap")
+    optimizer = gradweld.optim.SGD([weight], lr=1.0, max_grad_norm=1.0, offload=offload)
+    optimizer.attach(torch.nn.Module(), overlap=way == "overlap")
     optimizer.step()
     assert optimizer.last_step.grad_norm == 4
     assert weight[places].tolist() == pytest.approx([-0.5] * 4)

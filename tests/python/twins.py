@@ -28,7 +28,8 @@ class Twins:
         self.copies = [w.detach().to("cpu", torch.float32, copy=True) for w in self.weights]
         options.setdefault("lr", 0.01)
         make, make_reference = getattr(gradweld.optim, name), getattr(torch.optim, name)
-        self.ours = make(groups_of(self.weights), max_grad_norm=max_grad_norm, **options)
+        own = {key: options.pop(key) for key in ("offload", "data_parallel") if key in options}
+        self.ours = make(groups_of(self.weights), max_grad_norm=max_grad_norm, **own, **options)
         self.reference = make_reference(groups_of(self.copies), **options)
         self._seed = 0
 

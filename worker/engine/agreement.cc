@@ -26,6 +26,11 @@ std::optional<std::string> DescribeDifference(int speaker, const Proposal& a, in
     if (!first && of_a != of_b) first = BothSides(what, speaker, of_a, rank, of_b);
   };
   const auto limit = [](const Proposal& p) { return p.clips ? Show(p.max_grad_norm) : "None"; };
+  compare("overlap", Show(a.shipped), Show(b.shipped));
+  if (a.shipped && !b.idle) compare("the loss scale", a.loss_scale, b.loss_scale);
+  if (!first && a.passes != b.passes) {
+    first = absl::StrCat("rank ", speaker, " and rank ", rank, " have shipped different gradients");
+  }
   if (!b.idle) compare("max_grad_norm", limit(a), limit(b));
   compare("the number of parameter groups", a.groups.size(), b.groups.size());
   for (size_t g = 0; !first && !b.idle && g < a.groups.size(); ++g) {
@@ -66,7 +71,7 @@ bool FitsStep(const Proposal& step, const RouteSpec& spec, int world_size) {
   for (size_t t = 0; t < tensors; ++t) {
     const int group = step.group_of[t];
     if (group < 0 && step.present[t] == 0) continue;
-    if ((step.idle && step.present[t] != 0) || group < 0 || group >= std::ssize(step.groups) ||
+    if ((step.idle && !step.shipped && step.present[t] != 0) || group < 0 || group >= std::ssize(step.groups) ||
         MomentsNeeded(spec.rule, step.groups[group]) > spec.tensors[t].moments) {
       return false;
     }
@@ -80,7 +85,13 @@ absl::Status CheckProposal(const Proposal& proposal, const RouteSpec& spec, int 
   const Action action = proposal.action;
   bool fits = action == Action::kReadSteps || action == Action::kReadReport ||
               proposal.present.size() == spec.tensors.size();
-  if (ReadsGradients(action)) fits = fits && FitsStep(proposal, spec, world_size);
+  if (ReadsGradients(action) && action != Action::kShip) {
+    fits = fits && FitsStep(proposal, spec, world_size);
+  }
+  if (action == Action::kShip || proposal.shipped) {
+    fits = fits && spec.keeps_sum && proposal.passes.size() == spec.tensors.size();
+  }
+  fits = fits && (proposal.turn.empty() || proposal.turn.size() == spec.tensors.size());
   if (action == Action::kLoadState) fits = fits && proposal.steps.size() == spec.tensors.size();
   if (fits) return absl::OkStatus();
   return absl::InvalidArgumentError(
@@ -127,6 +138,10 @@ std::vector<uint8_t> ActiveTensors(std::span<const Proposal> proposals) {
   std::vector<uint8_t> active = proposals[0].present;
   for (const Proposal& proposal : proposals.subspan(1)) {
     for (size_t t = 0; t < active.size(); ++t) active[t] |= proposal.present[t];
+  }
+  if (proposals[0].action != Action::kShip) return active;
+  for (const Proposal& proposal : proposals) {
+    for (size_t t = 0; !proposal.waits && t < active.size(); ++t) active[t] &= proposal.present[t];
   }
   return active;
 }

@@ -18,7 +18,8 @@ absl::Status CheckAgreement(std::span<const Proposal> proposals,
 // The rank whose settings count: the first that is not idle, or else rank 0.
 int Speaker(std::span<const Proposal> proposals);
 
-// Which tensors take part: those that are present on any rank.
+// Which tensors take part: those that are present on any rank. A shipment leaves out those that
+// some rank may yet produce, so its sums do not depend on timing.
 std::vector<uint8_t> ActiveTensors(std::span<const Proposal> proposals);
 
 // Reading all of the weights would slow a large model's step by a third. So unless some rank has

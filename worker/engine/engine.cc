@@ -5,17 +5,16 @@ namespace gradweld {
 absl::Status Engine::Open(const v1::OpenJob& open) {
   const JobId id = open.job();
   HostedJob::Options options{
+      .id = id,
       .key = open.key(),
       .topology = FromProto(open.topology()),
       .fusion_strategy = open.fusion_strategy(),
       .first_lane = open.first_lane(),
+      .lanes = open.lanes(),
       .device = device_,
       .fail_job = [this, id](const absl::Status& error) { fail_job_(id, error); }};
+  GW_ASSIGN(auto job, HostedJob::Create(std::move(options), streams_, table_, counters_));
   const absl::MutexLock lock(&mutex_);
-  for (int lane = 0; lane < open.lanes(); ++lane) {
-    options.streams.push_back(streams_[next_stream_++ % streams_.size()].get());
-  }
-  GW_ASSIGN(auto job, HostedJob::Create(std::move(options), counters_));
   jobs_.emplace(id, std::move(job));
   return absl::OkStatus();
 }
@@ -33,15 +32,30 @@ void Engine::Drop(const v1::DropRoute& drop) {
 
 // Stopping a job waits for its Streams, so the last reference goes after the lock is released.
 void Engine::Close(JobId job) {
-  const std::shared_ptr<HostedJob> closing = Find(job);
-  const absl::MutexLock lock(&mutex_);
-  jobs_.erase(job);
+  absl::ReleasableMutexLock lock(&mutex_);
+  auto closing = jobs_.extract(job);
+  lock.Release();
+  closing = {};
+  Trim();
 }
 
 void Engine::CloseAll() {
-  std::map<JobId, std::shared_ptr<HostedJob>> closing;
-  const absl::MutexLock lock(&mutex_);
-  jobs_.swap(closing);
+  absl::ReleasableMutexLock lock(&mutex_);
+  auto closing = std::exchange(jobs_, {});
+  lock.Release();
+  closing.clear();
+  Trim();
+}
+
+void Engine::Trim() {
+  table_.memory().Trim();
+  table_.pinned().Trim();
+}
+
+absl::StatusOr<std::vector<LentState>> Engine::Lend(JobId job, RouteId route) const {
+  const std::shared_ptr<HostedJob> found = Find(job);
+  if (!found) return absl::UnavailableError("the job is over");
+  return found->Lend(route);
 }
 
 absl::Status Engine::Accept(const LinkRequest& request, const MakeLink& make) {

@@ -16,8 +16,8 @@ class Engine final : public LinkHost {
   // Called from a Stream when a job cannot go on.
   using FailJob = std::function<void(JobId, const absl::Status&)>;
 
-  Engine(const Streams& streams, DeviceId device, FailJob fail_job)
-      : streams_(streams), device_(device), fail_job_(std::move(fail_job)) {}
+  Engine(const Streams& streams, DeviceId device, Assignments& table, FailJob fail_job)
+      : streams_(streams), device_(device), table_(table), fail_job_(std::move(fail_job)) {}
 
   absl::Status Open(const v1::OpenJob& open);
   absl::Status Install(const v1::InstallRoute& install);
@@ -27,19 +27,22 @@ class Engine final : public LinkHost {
 
   absl::Status Accept(const LinkRequest& request, const MakeLink& make) override;
 
+  absl::StatusOr<std::vector<LentState>> Lend(JobId job, RouteId route) const;
+
   v1::WorkerStats Stats() const;
 
  private:
   std::shared_ptr<HostedJob> Find(JobId job) const;
+  void Trim();
 
   const Streams& streams_;
   const DeviceId device_;
+  Assignments& table_;
   const FailJob fail_job_;
   Counters counters_;
 
   mutable absl::Mutex mutex_;
   std::map<JobId, std::shared_ptr<HostedJob>> jobs_ ABSL_GUARDED_BY(mutex_);
-  size_t next_stream_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace gradweld

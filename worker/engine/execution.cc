@@ -15,6 +15,7 @@ Execution::Execution(Workbench& bench, RankLinks& links, const LaneRoute& route,
       verdict_(verdict),
       keeps_sum_(!verdict.phases.back().inputs),
       direct_(proposals.size() == 1 && !keeps_sum_),
+      shipped_(bench, route, agreed_.passes, links.size()),
       views_(proposals.size()) {
   if (const int lender = links.Lender(); lender >= 0) local_ = proposals[lender].local;
   for (const Proposal& proposal : proposals) sums_.factors.push_back(1 / proposal.loss_scale);
@@ -25,15 +26,19 @@ Execution::Execution(Workbench& bench, RankLinks& links, const LaneRoute& route,
 Task Execution::Run() {
   if (links_.Lender() >= 0) GW_CO_TRY(bench_.device().Adopt(local_.cuda_stream));
   const Bytes squares = BytesOf(&bench_.ledger()->squares);
+  if (agreed_.action == Action::kShip) co_return co_await RunPhase(verdict_.phases[0]);
   if (agreed_.action == Action::kMeasure) {
     GW_CO_TRY(co_await RunPhase(verdict_.phases[0]));
     GW_CO_TRY(LostRank(0, co_await Send(links_[0].tensors(), squares)));
-    co_return bench_.device().Copy(squares.data(), bench_.zero(), std::ssize(squares));
+    GW_CO_TRY(co_await Flush());
+    co_return bench_.ClearSquares();
   }
   if (agreed_.measured) GW_CO_TRY(LostRank(0, co_await Receive(links_[0].tensors(), squares)));
+  if (agreed_.remeasure) GW_CO_TRY(bench_.ClearSquares());
   for (const Phase phase : verdict_.phases) {
-    if (phase.work == Phase::kUpdate) GW_CO_TRY(Decide());
-    GW_CO_TRY(co_await RunPhase(phase));
+    if (phase.updates()) GW_CO_TRY(Decide());
+    if (phase.updates() && agreed_.shipped && route_.lane == 0) GW_CO_TRY(co_await Announce());
+    if (phase.updates() || phase.inputs || agreed_.remeasure) GW_CO_TRY(co_await RunPhase(phase));
     if (phase.work == Phase::kPrepare && route_.route->InvolvedLanes() > 1) {
       GW_CO_TRY(co_await ExchangeSquares());
     }
@@ -51,21 +56,26 @@ Task Execution::RunPhase(Phase phase) {
     if (!views_[rank].empty()) links_[rank].tensors().Release();
   };
 
-  for (Chunks chunks(route_.shard(), verdict_.active, verdict_.chunk_elements); chunks.Next();) {
+  for (Chunks chunks(route_.shard(), verdict_.active, verdict_.chunk_elements, verdict_.turn); chunks.Next();) {
     Expect(phase, chunks.parts());
     GW_CO_TRY(co_await links_.ForAll(borrow, source));
     Sort(phase, chunks.parts());
     GW_CO_TRY(Compute(phase, chunks.parts()));
     for (int rank = 0; rank < links_.size(); ++rank) {
-      bench_.counters().Received(links_[rank].host(), views_[rank]);
-      if (phase.updates()) bench_.counters().Sent(links_[rank].host(), results_);
+      bench_.counters().Received(links_[rank].tensors(), views_[rank]);
+      if (phase.updates()) bench_.counters().Sent(links_[rank].tensors(), results_);
       if (rank != source) release(rank);
     }
     // The results are in the source's memory, so that is released last.
     if (phase.updates()) GW_CO_TRY(co_await links_.ForAll(send, source));
     release(source);
   }
-  co_return absl::OkStatus();
+  co_return co_await Flush();
+}
+
+Task Execution::Flush() {
+  const auto flush = [&](int rank) { return links_[rank].tensors().TryFlush(); };
+  co_return co_await links_.ForAll(flush);
 }
 
 void Execution::Expect(const Phase& phase, const std::vector<Part>& parts) {
@@ -99,16 +109,15 @@ void Execution::Sort(const Phase& phase, const std::vector<Part>& parts) {
 }
 
 absl::Status Execution::Compute(const Phase& phase, const std::vector<Part>& parts) {
+  if (agreed_.action == Action::kShip) return shipped_.Add(parts, sums_);
+  if (phase.work == Phase::kPrepare && agreed_.shipped) return shipped_.Measure(parts);
   if (phase.work == Phase::kPrepare) return Sum(SumTable::kKept, parts);
   if (!direct_ && !keeps_sum_) GW_TRY(Sum(SumTable::kScratch, parts));
   return Update(parts);
 }
 
 absl::Status Execution::Sum(SumTable::Output output, const std::vector<Part>& parts) {
-  std::byte* scratch = nullptr;
-  if (output == SumTable::kScratch) {
-    GW_ASSIGN(scratch, bench_.Scratch(verdict_.chunk_elements * route_.widest_element));
-  }
+  std::byte* scratch = route_.scratch.data();
   sums_.output = output;
   sums_.squares = output == SumTable::kKept ? &bench_.ledger()->squares : nullptr;
   sums_.rows.clear();
@@ -137,6 +146,14 @@ Task Execution::ExchangeSquares() {
   co_return bench_.device().CopyNow(on_device, &squares, sizeof squares);
 }
 
+Task Execution::Announce() {
+  Ruling ruling;
+  GW_CO_TRY(bench_.device().CopyNow(&ruling.report, &bench_.ledger()->report, sizeof ruling.report));
+  ruling.skips = *bench_.skips();
+  const std::string message = Encode(ruling);
+  co_return co_await TellAll(message);
+}
+
 Task Execution::Conclude() {
   if (route_.lane != 0 && verdict_.audit.period == 0) co_return absl::OkStatus();
   std::vector<std::vector<uint64_t>> checksums(verdict_.audit.period != 0 ? links_.size() : 0);
@@ -146,10 +163,13 @@ Task Execution::Conclude() {
   const std::string epilogue =
       Encode(Epilogue{.skips = std::atomic_ref(*bench_.skips()).load(std::memory_order_relaxed),
                       .drift = DescribeDrift(checksums, route_.shard(), route_.spec())});
-  // The lender hears last, since its caller may be running this Stream and stops when it has.
+  co_return co_await TellAll(epilogue);
+}
+
+Task Execution::TellAll(const std::string& message) {
   for (int turn = 1, lender = links_.Lender(); turn <= links_.size(); ++turn) {
     const int rank = (lender + turn) % links_.size();
-    GW_CO_TRY(LostRank(rank, co_await SendMessage(links_[rank].host(), epilogue)));
+    GW_CO_TRY(LostRank(rank, co_await SendMessage(links_[rank].host(), message)));
   }
   co_return absl::OkStatus();
 }
@@ -160,8 +180,9 @@ absl::Status Execution::Decide() {
                 .clips = agreed_.clips,
                 .max_grad_norm = agreed_.max_grad_norm,
                 .found_inf_on_device = reinterpret_cast<const float*>(local_.found_inf),
-                .unscale = direct_ ? sums_.factors[0] : 1,
-                .loss_scale_on_device = direct_ ? sums_.loss_scale : nullptr},
+                .unscale = direct_ || agreed_.shipped ? 1 / agreed_.loss_scale : 1,
+                .loss_scale_on_device = direct_ ? sums_.loss_scale : nullptr,
+ .scaled_squares = agreed_.scaled},
       .groups = agreed_.groups,
       .ledger = bench_.ledger(),
       .skips = bench_.skips()};
@@ -191,6 +212,10 @@ absl::Status Execution::Update(const std::vector<Part>& parts) {
                     TypeOf(part), !direct_}};
     if (direct_) {
       row.gradient = sums_.terms[i];
+    } else if (agreed_.shipped) {
+      const KeptSums::Place sum = shipped_.Find(part);
+      row.gradient = sum.data;
+      row.kind.summed = sum.type == PrecisionOf(sum.type);
     } else {
       row.gradient = keeps_sum_ ? route_.store.At(state.sum, part) : sums_.rows[i].out;
     }

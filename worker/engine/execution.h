@@ -4,12 +4,13 @@
 #include <vector>
 
 #include "common/core/protocol.h"
+#include "worker/engine/kept_sums.h"
 #include "worker/engine/rank_links.h"
 #include "worker/engine/workbench.h"
 
 namespace gradweld {
 
-// One lane's run of an agreed optimizer step or measurement. For each chunk of each
+// One lane's run of an agreed optimizer step, shipment or measurement. For each chunk of each
 // phase it borrows the ranks' bytes, calls a kernel on them, and sends the result on while that is
 // still in the cache.
 class Execution {
@@ -22,7 +23,11 @@ class Execution {
  private:
   Task RunPhase(Phase phase);
   Task ExchangeSquares();
+  Task Announce();
   Task Conclude();
+  Task Flush();
+  // The lender hears last, since its caller may be running this Stream and stops when it has.
+  Task TellAll(const std::string& message);
 
   // Lists the pieces that each rank is about to send.
   void Expect(const Phase& phase, const std::vector<Part>& parts);
@@ -47,6 +52,7 @@ class Execution {
   // One rank's gradients need no sum, and go to the update kernel as they are.
   const bool direct_;
   LocalHandles local_;
+  KeptSums shipped_;
 
   // For the current chunk.
   std::vector<std::vector<Bytes>> views_;  // For each rank.

@@ -15,23 +15,31 @@ Verdict Refusal(const absl::Status& reason) {
   return {.code = reason.raw_code(), .refusal = MessageOf(reason)};
 }
 
+int64_t StateChunkLimit(const Link& link, const LaneRoute& route) {
+  return std::min(ChunkLimitOf(link, route.widest_element), kStateChunkElements);
+}
+
 }  // namespace
 
-Lane::Lane(int index, int world_size, std::unique_ptr<Workbench> bench, Hooks hooks)
+Lane::Lane(int index, int world_size, const Streams& streams, std::unique_ptr<Workbench> bench, Hooks hooks)
     : index_(index),
+      streams_(streams),
       bench_(std::move(bench)),
+      home_(*streams[seat().stream()]),
       hooks_(std::move(hooks)),
       links_(world_size),
       proposals_(world_size) {}
 
 Task Lane::Serve(int rank, std::unique_ptr<Link> link) {
   const Held counted(bench_->counters().links, 1);
-  TensorLink own(std::move(link), bench_->device());
+  TensorLink own(std::move(link));
+  const absl::Status opened = co_await Open(own);
   const Held buffers(bench_->counters().buffer_bytes, own.tensors().buffer_bytes());
   links_.Set(rank, &own);
   Proposal& proposal = proposals_[rank];
   while (true) {
-    absl::Status status = co_await ReceiveDecoded(own.host(), &proposal);
+    absl::Status status = opened;
+    if (status.ok()) status = co_await ReceiveDecoded(own.host(), &proposal);
     if (absl::IsUnavailable(status)) break;
     if (!status.ok()) {
       status = LostRank(rank, status);
@@ -51,10 +59,28 @@ Task Lane::Serve(int rank, std::unique_ptr<Link> link) {
   co_return absl::OkStatus();
 }
 
+Task Lane::Open(TensorLink& link) {
+  constexpr int64_t kMostIpcBytes = 384 << 20;
+  if (link.host().lends()) seat().Anchor();
+  const Arena& arena = seat().memory().arena();
+  const int64_t for_ipc = std::min(arena.budget() / 32, kMostIpcBytes) / arena.pools();
+  co_return co_await link.OpenAtLane(bench_->device(), seat().memory(), seat().pinned(),
+                                     for_ipc / links_.size());
+}
+
+Task Lane::FollowSeat() {
+  Stream& here = links_[0].host().stream();
+  Stream& there = *streams_[seat().stream()];
+  if (&here == &there || links_.Lender() >= 0) co_return absl::OkStatus();
+  links_.MoveTo(there);
+  co_return co_await tasks_.Move(here, there);
+}
+
 // The last rank to arrive runs the operation for all.
 Task Lane::Meet(int rank) {
   const uint64_t round = round_;
   if (++waiting_ == links_.size()) {
+    GW_CO_TRY(co_await FollowSeat());
     GW_CO_TRY(co_await RunCollective());
     waiting_ = 0;
     ++round_;
@@ -97,18 +123,23 @@ Verdict Lane::Accept(const LaneRoute& route) const {
   const int nearest = lender >= 0 ? lender : index_ % links_.size();
   Verdict verdict{.source = proposals_[nearest].idle ? speaker : nearest,
                   .chunk_elements = links_.ChunkLimit(route.widest_element),
-
+                  .turn = agreed.turn,
                   .phases = PhasesOf(agreed, route.spec()),
                   .clips = agreed.clips,
                   .audit = AuditOf(proposals_, route.spec(), steps_)};
   if (agreed.action == Action::kLoadState) {
-    verdict.chunk_elements = std::min(verdict.chunk_elements, kStateChunkElements);
+    verdict.chunk_elements = StateChunkLimit(links_[verdict.source].host(), route);
+  } else if (route.scratch.size() > 0) {
+    verdict.chunk_elements =
+        std::min(verdict.chunk_elements, route.scratch.size() / route.widest_element);
   }
   if (agreed.action == Action::kMeet) {
     for (const Proposal& proposal : proposals_) verdict.notes.push_back(proposal.note);
   } else {
     verdict.active = ActiveTensors(proposals_);
   }
+  verdict.settled = std::ranges::all_of(proposals_, &Proposal::waits) &&
+                    std::ranges::count(verdict.active, 1) == 0;
   return verdict;
 }
 
@@ -122,13 +153,15 @@ Task Lane::RunCollective() {
     GW_CO_TRY(LostRank(rank, co_await SendMessage(links_[rank].host(), answer)));
   }
   if (!route.ok() || agreed.action == Action::kMeet) co_return absl::OkStatus();
+  if (agreed.action == Action::kShip && verdict.settled) co_return absl::OkStatus();
 
+  seat().CountRun();
   if (agreed.action == Action::kLoadState) {
     const int source = verdict.source;
     co_return LostRank(source, co_await ReceiveState(*bench_, links_[source].host(), **route,
                                                      verdict, agreed.steps));
   }
-  ++steps_;
+  if (agreed.action == Action::kStep) ++steps_;
   Execution execution(*bench_, links_, **route, proposals_, verdict);
   co_return co_await execution.Run();
 }
@@ -152,8 +185,7 @@ Task Lane::AnswerAlone(int rank, const Proposal& proposal) {
   }
   Link& link = links_[rank].host();
   verdict.active = proposal.present;
-  verdict.chunk_elements =
-      std::min(ChunkLimitOf(link, (*route)->widest_element), kStateChunkElements);
+  verdict.chunk_elements = StateChunkLimit(link, **route);
   GW_CO_TRY(co_await Answer(rank, verdict));
   co_return co_await SendState(*bench_, link, **route, verdict);
 }

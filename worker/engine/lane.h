@@ -12,7 +12,7 @@ namespace gradweld {
 
 // One job's presence on one Stream of a worker. It hears each rank's proposals, and when all have
 // made one it checks that they agree and runs the operation on its shard. Everything but the
-// constructor runs on that Stream.
+// constructor and Spawn runs on that Stream, which is the one that its Seat names.
 class Lane {
  public:
   struct Hooks {
@@ -23,12 +23,22 @@ class Lane {
     std::function<void(const absl::Status&)> fail_job;
   };
 
-  Lane(int index, int world_size, std::unique_ptr<Workbench> bench, Hooks hooks);
+  Lane(int index, int world_size, const Streams& streams, std::unique_ptr<Workbench> bench,
+       Hooks hooks);
 
-  // Serves one rank until it leaves or the Task is cancelled.
-  Task Serve(int rank, std::unique_ptr<Link> link);
+  // Where its Links must be made. It does not move before every rank has one.
+  Stream& home() const { return home_; }
+  Assignments::Seat& seat() const { return bench_->seat(); }
+
+  // Serves one rank until it leaves or the Lane is destroyed.
+  void Spawn(int rank, std::unique_ptr<Link> link) {
+    tasks_.Spawn(home_, Serve(rank, std::move(link)));
+  }
 
  private:
+  Task Serve(int rank, std::unique_ptr<Link> link);
+  Task Open(TensorLink& link);
+  Task FollowSeat();
   Task Meet(int rank);
   Task RunCollective();
   Task AnswerAlone(int rank, const Proposal& proposal);
@@ -38,7 +48,9 @@ class Lane {
   Verdict Accept(const LaneRoute& route) const;
 
   const int index_;
+  const Streams& streams_;
   const std::unique_ptr<Workbench> bench_;
+  Stream& home_;
   const Hooks hooks_;
   RankLinks links_;
   std::vector<Proposal> proposals_;
@@ -46,6 +58,8 @@ class Lane {
   uint64_t round_ = 0;
   uint32_t steps_ = 0;
   int departed_ = -1;  // The first rank to have left.
+
+  TaskGroup tasks_;  // Last, so that it is cancelled first.
 };
 
 }  // namespace gradweld

@@ -27,8 +27,12 @@ int RankLinks::Lender() const {
 int64_t RankLinks::ChunkLimit(int64_t element_bytes) const {
   int64_t limit = std::numeric_limits<int64_t>::max();
   for (const TensorLink* link : links_)
-    limit = std::min(limit, ChunkLimitOf(link->host(), element_bytes));
+    limit = std::min(limit, ChunkLimitOf(link->tensors(), element_bytes));
   return limit;
+}
+
+void RankLinks::MoveTo(Stream& stream) const {
+  for (const TensorLink* link : links_) link->MoveTo(stream);
 }
 
 Task RankLinks::ForAll(absl::FunctionRef<bool(int rank)> attempt, int lender) {

@@ -24,6 +24,8 @@ class RankLinks {
   // The most elements that a chunk may have, with every Link's window in mind.
   int64_t ChunkLimit(int64_t element_bytes) const;
 
+  void MoveTo(Stream& stream) const;
+
   // Repeats `attempt(rank)` until it has returned true once for each rank, so that no rank waits
   // for another. Fails when the Link of a rank that is not yet done fails. It also fails, without
   // another attempt, when that of `lender` does, whose borrowed memory may then be gone.

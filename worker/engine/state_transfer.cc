@@ -46,7 +46,7 @@ Task ReceiveState(Workbench& bench, Link& link, const LaneRoute& route, const Ve
   for (int i = 0; i < std::ssize(route.shard()); ++i) {
     const int tensor = route.shard()[i].tensor;
     if (verdict.active[tensor] == 0) continue;
-    GW_CO_TRY(route.store.WriteSteps(bench.device(), i, &steps[tensor]));
+    GW_CO_TRY(route.store.WriteSteps(bench.device(), i, steps[tensor]));
   }
   for (int plane = 0; plane < kPlanes; ++plane) {
     const std::vector<uint8_t> active = TensorsWithPlane(route.spec(), verdict.active, plane);

@@ -2,22 +2,19 @@
 
 namespace gradweld {
 
-absl::StatusOr<std::unique_ptr<Workbench>> Workbench::Create(DeviceId id, Counters& counters) {
+absl::StatusOr<std::unique_ptr<Workbench>> Workbench::Create(DeviceId id, Assignments& table,
+                                                             Assignments::Request request,
+                                                             Counters& counters) {
   std::unique_ptr<Workbench> bench(new Workbench(counters));
   GW_ASSIGN(bench->device_, Device::Open(id));
-  GW_ASSIGN(bench->ledger_, bench->device_->Allocate(2 * sizeof(Ledger)));
-  GW_ASSIGN(bench->skips_, bench->device_->AllocateStaging(sizeof(uint64_t)));
-  *bench->skips() = 0;
+  GW_TRY(bench->device_->StepAside());
+  request.fence = [device = bench->device_] { return device->MarkOwn(); };
+  Assignments::Seat& seat = *(bench->seat_ = table.Assign(std::move(request)));
+  GW_ASSIGN(bench->ledger_, seat.memory().Allocate(2 * sizeof(Ledger)));
+  Arena::Account& on_host = id.kind == DeviceId::kCpu ? seat.memory() : seat.pinned();
+  GW_ASSIGN(bench->skips_, on_host.Allocate(sizeof(uint64_t)));
   bench->kernels_ = Kernels::For(*bench->device_);
   return bench;
-}
-
-absl::StatusOr<std::byte*> Workbench::Scratch(int64_t size) {
-  if (size > scratch_.size()) {
-    GW_ASSIGN(scratch_, device_->Allocate(size));
-    held_.Set(size);
-  }
-  return scratch_.data();
 }
 
 }  // namespace gradweld

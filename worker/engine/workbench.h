@@ -5,10 +5,12 @@
 #include "worker/engine/counters.h"
 #include "worker/kernels/kernels.h"
 #include "worker/state/shard_store.h"
+#include "worker/streams/assignments.h"
 
 namespace gradweld {
 
-// One lane's part of an installed Route.
+// One lane's part of an installed Route. It has all the memory that a step needs, so none can fail
+// for lack of it.
 struct LaneRoute {
   const Shard& shard() const { return route->shards[lane]; }
   const RouteSpec& spec() const { return route->spec; }
@@ -17,36 +19,38 @@ struct LaneRoute {
   int lane = 0;
   ShardStore store;
   int64_t widest_element = sizeof(float);  // In bytes, over the planes of all tensors.
+  Buffer scratch;                          // For one chunk's sums, if it makes any.
 };
 
 // What a lane works with, from one operation to the next.
 class Workbench {
  public:
-  static absl::StatusOr<std::unique_ptr<Workbench>> Create(DeviceId id, Counters& counters);
+  // Takes a Seat for `request`, whose fence it fills in.
+  static absl::StatusOr<std::unique_ptr<Workbench>> Create(DeviceId id, Assignments& table,
+                                                           Assignments::Request request,
+                                                           Counters& counters);
 
   Device& device() const { return *device_; }
   Kernels& kernels() const { return *kernels_; }
+  Assignments::Seat& seat() const { return *seat_; }
   Counters& counters() const { return counters_; }
   Ledger* ledger() const { return ledger_.as<Ledger>(); }
 
-  // In device memory.
-  const ExactSum* zero() const { return &(ledger() + 1)->squares; }
+  absl::Status ClearSquares() const {
+    return device_->Copy(&ledger()->squares, &(ledger() + 1)->squares, sizeof(ExactSum));
+  }
   // How many steps the kernels have skipped. Reading it does not wait for them.
   uint64_t* skips() const { return skips_.as<uint64_t>(); }
 
-  // Device memory for one chunk's sums. It lasts until the next call.
-  absl::StatusOr<std::byte*> Scratch(int64_t size);
-
  private:
-  explicit Workbench(Counters& counters) : counters_(counters), held_(counters.buffer_bytes) {}
+  explicit Workbench(Counters& counters) : counters_(counters) {}
 
   Counters& counters_;
-  std::unique_ptr<Device> device_;
+  std::shared_ptr<Device> device_;
+  std::unique_ptr<Assignments::Seat> seat_;
   std::unique_ptr<Kernels> kernels_;
   Buffer ledger_;  // And a second, which stays blank.
   Buffer skips_;
-  Buffer scratch_;
-  Held held_;
 };
 
 }  // namespace gradweld

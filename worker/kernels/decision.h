@@ -44,6 +44,7 @@ struct SliceHeader {
   // Adam's count, or for SGD 1 once its momentum is seeded. Before that it is 0 while the slice has
   // no state, and negative once it may have some.
   int64_t steps;
+  float shown_steps;  // As torch has them, for a trainer that borrows the state.
   bool skipped;
   Coefficients<float> narrow;
   Coefficients<double> wide;  // Instead, for float64 weights.
@@ -64,6 +65,7 @@ struct StepTerms {
   const float* found_inf_on_device = nullptr;
   float unscale = 1;
   const float* loss_scale_on_device = nullptr;
+  bool scaled_squares = false;  // They have yet to be unscaled, and show whether it overflowed.
 };
 
 GW_PORTABLE float Unscale(float factor, const float* loss_scale) {
@@ -74,8 +76,9 @@ GW_PORTABLE StepReport Judge(const StepTerms& terms, const ExactSum& squares) {
   const bool found_inf =
       terms.found_inf || (terms.found_inf_on_device != nullptr && *terms.found_inf_on_device != 0);
   StepReport report{.grad_norm = 0, .clip_factor = 1, .skipped = found_inf ? 1U : 0U};
+  if (terms.scaled_squares && !(squares.Value() < INFINITY)) report.skipped = 1;
   if (!terms.clips) return report;
-  report.grad_norm = sqrt(squares.Value());
+  report.grad_norm = sqrt(squares.Value()) * (terms.scaled_squares ? terms.unscale : 1);
   if (report.grad_norm < INFINITY) {
     report.clip_factor = fmin(1., terms.max_grad_norm / (report.grad_norm + 1e-6));
   } else {
@@ -120,6 +123,7 @@ GW_PORTABLE void Advance(const StepTerms& terms, const StepReport& report,
   if (header.skipped) return;
   wide ? CountStep(terms, report, group, header.steps, header.wide)
        : CountStep(terms, report, group, header.steps, header.narrow);
+  header.shown_steps = static_cast<float>(header.steps);
 }
 
 }  // namespace gradweld

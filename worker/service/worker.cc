@@ -3,12 +3,27 @@
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
+#include "worker/streams/report.h"
 
 namespace gradweld {
+namespace {
 
-Worker::Worker(WorkerOptions options, const Streams& streams)
+std::shared_ptr<Arena> MakeArena(const WorkerOptions& options, int streams,
+                                 const std::shared_ptr<Device>& device) {
+  const Arena::Backing backing = Arena::Backing::Of(device);
+  if (options.pool_bytes.empty()) return Arena::Shared(backing, options.memory_bytes, streams);
+  return std::make_shared<Arena>(backing, options.memory_bytes, options.pool_bytes);
+}
+
+}  // namespace
+
+Worker::Worker(WorkerOptions options, const Streams& streams, const std::shared_ptr<Device>& device)
     : options_(std::move(options)),
-      engine_(streams, options_.device, [this](JobId job, const absl::Status& error) {
+      assignments_(MakeArena(options_, static_cast<int>(streams.size()), device),
+                   Arena::Shared(Arena::Backing::StagingOf(device), HostMemory().total,
+                                 static_cast<int>(streams.size())),
+                   options_.policy),
+      engine_(streams, options_.device, assignments_, [this](JobId job, const absl::Status& error) {
         connection()->Send(FailureReport(job, error));
       }) {
   info_.set_incarnation(RandomHex(16));
@@ -24,7 +39,9 @@ Worker::Worker(WorkerOptions options, const Streams& streams)
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Create(WorkerOptions options,
                                                        const Streams& streams) {
-  std::unique_ptr<Worker> worker(new Worker(std::move(options), streams));
+  GW_ASSIGN(const std::shared_ptr<Device> device, Device::Open(options.device));
+  std::unique_ptr<Worker> worker(new Worker(std::move(options), streams, device));
+  worker->Probe();
   GW_TRY(worker->Listen());
   GW_TRY(worker->Enroll(worker->options_.coordinator.patience));
   worker->thread_ = std::thread([self = worker.get()] {
@@ -51,8 +68,10 @@ absl::Status Worker::Listen() {
   };
   const absl::MutexLock lock(&mutex_);  // A status call may come before info_ is complete.
   if (options_.rpc) {
-    GW_ASSIGN(server_, RpcServer::ForWorker({options_.rpc, options_.coordinator.token},
-                                            [this] { return Status(); }));
+    const WorkerHandler handler{
+        [this] { return Status(); },
+        [this](const v1::StreamsRequest& request) { return ManageStreams(assignments_, request); }};
+    GW_ASSIGN(server_, RpcServer::ForWorker({options_.rpc, options_.coordinator.token}, handler));
     server_->SetHealthy(false);
     GW_ASSIGN(const Address bound, Address::Parse(server_->target()));
     info_.set_address(advertised(bound));
@@ -85,8 +104,8 @@ absl::Status Worker::Enroll(absl::Duration patience) {
     GW_ASSIGN(command, connection->Next());
     if (command.has_end()) return FromProto(command.end());
   }
-  if (server_) server_->SetHealthy(true);
   const absl::MutexLock lock(&mutex_);
+  if (server_) server_->SetHealthy(probed_.ok());
   id_ = command.enrolled();
   connection_ = connection;
   if (stopping_.HasBeenNotified()) connection_->Cancel();
@@ -119,9 +138,10 @@ absl::Status Worker::Obey(Connection& connection) {
   while (true) {
     GW_ASSIGN(const v1::Command command, connection.Next());
     if (command.has_ping()) {
+      Probe();
       v1::Report report;
       report.mutable_worker_heartbeat()->set_ping(command.ping());
-      *report.mutable_worker_heartbeat()->mutable_stats() = engine_.Stats();
+      *report.mutable_worker_heartbeat()->mutable_stats() = Stats();
       connection.Send(report);
     } else if (command.has_open_job()) {
       acknowledge(command.open_job().job(), 0, engine_.Open(command.open_job()));
@@ -143,9 +163,29 @@ std::shared_ptr<Connection> Worker::connection() {
   return connection_;
 }
 
+// A CUDA error leaves nothing of a process's GPU usable, so it does not pass.
+void Worker::Probe() {
+  if (!options_.probe) return;
+  const absl::StatusOr<MemoryInfo> probed = options_.probe();
+  const absl::MutexLock lock(&mutex_);
+  if (!probed_.ok()) return;
+  probed_ = probed;
+  if (probed.ok()) return;
+  if (server_) server_->SetHealthy(false);
+  Log(Severity::kError, MessageOf(probed.status()) + ". This worker takes no jobs until restarted.");
+}
+
+v1::WorkerStats Worker::Stats() {
+  v1::WorkerStats stats = engine_.Stats();
+  const absl::MutexLock lock(&mutex_);
+  stats.set_fault(MessageOf(probed_.status()));
+  if (options_.probe && probed_.ok()) stats.set_device_free_bytes(probed_->free);
+  return stats;
+}
+
 v1::WorkerStatus Worker::Status() {
   v1::WorkerStatus status;
-  *status.mutable_stats() = engine_.Stats();
+  *status.mutable_stats() = Stats();
   const absl::MutexLock lock(&mutex_);
   status.set_id(id_);
   *status.mutable_info() = info_;
@@ -153,11 +193,12 @@ v1::WorkerStatus Worker::Status() {
 }
 
 std::vector<Metric> Worker::Metrics() {
-  const v1::WorkerStats stats = engine_.Stats();
+  const v1::WorkerStats stats = Stats();
   std::vector<Metric> metrics = {
+      {"gradweld_worker_healthy", "0 once its device has failed.", stats.fault().empty()},
       {"gradweld_worker_jobs", "Jobs with lanes on this worker.", stats.jobs()},
       {"gradweld_worker_links", "Open links to ranks.", stats.links()},
-      {"gradweld_worker_memory_bytes", "Budget for optimizer state.", options_.memory_bytes},
+      {"gradweld_worker_memory_bytes", "The budget of its pools.", options_.memory_bytes},
       {"gradweld_worker_state_bytes", "Optimizer state held.", stats.state_bytes()},
       {"gradweld_worker_buffer_bytes", "Transfer buffers held.", stats.buffer_bytes()},
       {"gradweld_worker_updated_elements_total", "Elements passed to the update kernel.",
@@ -170,6 +211,7 @@ std::vector<Metric> Worker::Metrics() {
     metrics.push_back({"gradweld_worker_sent_bytes_total", "Tensor bytes given to ranks.",
                        traffic.sent_bytes(), labels});
   }
+  std::ranges::move(StreamMetrics(assignments_), std::back_inserter(metrics));
   return metrics;
 }
 

@@ -22,6 +22,10 @@ struct WorkerOptions {
   std::string host_identity = HostIdentity();
   DeviceId device;
   int64_t memory_bytes = 0;
+  std::vector<int64_t> pool_bytes;  // For each stream. By default, equal shares of the memory.
+  StreamPolicy policy = StreamPolicy::kLeastLoad;
+  // Asked at every heartbeat, if it is set. Once it fails, the worker is unhealthy for good.
+  std::function<absl::StatusOr<MemoryInfo>()> probe;
 
   // It listens only where an address is given.
   std::optional<Address> rpc;
@@ -43,9 +47,10 @@ class Worker {
 
   const v1::WorkerInfo& info() const { return info_; }
   LinkHost& link_host() { return engine_; }
+  const Engine& engine() const { return engine_; }
 
  private:
-  Worker(WorkerOptions options, const Streams& streams);
+  Worker(WorkerOptions options, const Streams& streams, const std::shared_ptr<Device>& device);
 
   absl::Status Listen();
   absl::Status Enroll(absl::Duration patience);
@@ -53,6 +58,8 @@ class Worker {
   // Returns why the connection ended.
   absl::Status Obey(Connection& connection);
   std::shared_ptr<Connection> connection();
+  void Probe();
+  v1::WorkerStats Stats();
   v1::WorkerStatus Status();
   std::vector<Metric> Metrics();
 
@@ -64,7 +71,9 @@ class Worker {
   absl::Mutex mutex_;
   std::shared_ptr<Connection> connection_ ABSL_GUARDED_BY(mutex_);
   uint64_t id_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::StatusOr<MemoryInfo> probed_ ABSL_GUARDED_BY(mutex_) = MemoryInfo();
 
+  Assignments assignments_;
   Engine engine_;
   std::unique_ptr<Listener> listener_;
   std::unique_ptr<MetricsServer> metrics_;

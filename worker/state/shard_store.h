@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "common/core/chunks.h"
-#include "common/device/device.h"
+#include "common/core/lent_state.h"
+#include "common/device/arena.h"
 #include "worker/kernels/decision.h"
 
 namespace gradweld {
@@ -25,18 +26,21 @@ class ShardStore {
   // What Extend would allocate.
   int64_t BytesToExtend(const RouteSpec& spec, const Shard& shard) const;
 
-  // A store for `shard`, which must begin with this store's slices. Their state is shared.
+  // A store for `shard`, which must begin with this store's slices. Their state is shared. With
+  // RouteSpec::whole_planes its planes are those of `whole`, a store whose slice t is tensor t.
   absl::StatusOr<ShardStore> Extend(const RouteSpec& spec, const Shard& shard,
-                                    Device& device) const;
+                                    Arena::Account& memory, const ShardStore* whole = nullptr) const;
 
   const SliceState& slice(int index) const { return slices_[index]; }
   int64_t bytes() const;
+  // The state of a slice with `count` elements.
+  LentState Lend(int slice, int64_t count) const;
 
   // These queue copies between the state and host memory.
   absl::Status Read(Device& device, int plane, const Part& part, void* to) const;
   absl::Status Write(Device& device, int plane, const Part& part, const void* from) const;
   absl::Status ReadSteps(Device& device, int slice, int64_t* to) const;
-  absl::Status WriteSteps(Device& device, int slice, const int64_t* from) const;
+  absl::Status WriteSteps(Device& device, int slice, int64_t steps) const;
 
   // A part's place in one of its slice's planes, or in its sum.
   std::byte* At(std::byte* plane, const Part& part) const {
