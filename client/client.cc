@@ -136,7 +136,9 @@ absl::Status Client::Connect(const v1::Admission& admission) {
   if (!ports.empty()) dispatcher_.Start(std::move(ports));
   const bool fuses =
       ParseStrategy(admission.fusion_strategy()).value_or(Strategy::kSize) != Strategy::kNone;
-  courier_.Start(FromProto(admission.topology()), fuses, std::move(wiring.control[0]),
+  std::optional<DeviceId> gpu = options_.device;
+  if (admission.topology().on_gpus() && gpu->kind == DeviceId::kCpu) gpu = Device::GpuInUse();
+  courier_.Start(FromProto(admission.topology()), fuses, gpu, std::move(wiring.control[0]),
                  std::move(wiring.bulk));
   return absl::OkStatus();
 }

@@ -22,7 +22,7 @@ endif()
 
 gradweld_library(gradweld_transport
   SOURCES transport/address.cc transport/berths.cc transport/dialer.cc transport/handshake.cc
-          transport/in_process_link.cc transport/link.cc transport/listener.cc transport/message.cc
+          transport/in_process_link.cc transport/ipc.cc transport/link.cc transport/listener.cc transport/message.cc
           transport/segment.cc transport/shared_memory_link.cc transport/socket.cc
           transport/staged_link.cc transport/tcp_link.cc transport/tensor_link.cc
   PUBLIC gradweld_device PRIVATE gradweld_access Boost::headers)

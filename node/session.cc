@@ -82,7 +82,10 @@ absl::Status Session::Start() {
   }
   share_ = ShareOf(ranks, options_.rank, HostCpus().quota);
   const bool on_gpu = options_.device.kind == DeviceId::kCuda && !options_.offload;
-  const int threads = on_gpu ? 1 : options_.settings.threads.value_or(share_.threads);
+  // A step waits for its slowest lane, so none should share a core with the thread that feeds a GPU.
+  const bool spares_core = options_.device.kind == DeviceId::kCuda && share_.threads >= 8;
+  const int threads =
+      on_gpu ? 1 : options_.settings.threads.value_or(share_.threads - (spares_core ? 1 : 0));
   // Daemons may be on these cores too.
   const bool has_cores = embedded() && !share_.oversubscribed && threads <= share_.threads;
   streams_ = has_cores ? MakeStreams(threads, kSpin, share_.homes) : MakeStreams(threads);

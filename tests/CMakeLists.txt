@@ -12,7 +12,7 @@ endfunction()
 gradweld_test(common_test
   SOURCES common/access/token_test.cc common/collective/route_test.cc
           common/core/chunks_test.cc common/core/exact_sum_test.cc
-          common/core/protocol_test.cc common/device/host_test.cc common/device/stream_test.cc
+          common/core/protocol_test.cc common/device/arena_test.cc common/device/host_test.cc common/device/stream_test.cc
           common/transport/link_test.cc
   LINK gradweld_collective gradweld_transport gradweld_access)
 gradweld_test(coordinator_test
@@ -21,5 +21,5 @@ gradweld_test(coordinator_test
 gradweld_test(kernels_test SOURCES worker/kernels_test.cc LINK gradweld_kernels hwy::hwy)
 gradweld_test(node_test
   SOURCES client/client_test.cc client/collectives_test.cc node/neighbours_test.cc
-          worker/agreement_test.cc worker/sequencer_test.cc
+          worker/agreement_test.cc worker/assignments_test.cc worker/sequencer_test.cc
   LINK gradweld_node gradweld_coordinator gradweld_worker)

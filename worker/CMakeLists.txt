@@ -4,7 +4,7 @@ gradweld_library(gradweld_kernels
 set_source_files_properties(kernels/cpu/combine.cc kernels/cpu/cpu_kernels.cc
   PROPERTIES COMPILE_OPTIONS -O3)
 if(GRADWELD_HAS_CUDA)
-  target_sources(gradweld_kernels PRIVATE kernels/cuda/cuda_kernels.cc kernels/cuda/sum.cu
+  target_sources(gradweld_kernels PRIVATE kernels/cuda/combine.cu kernels/cuda/cuda_kernels.cc kernels/cuda/sum.cu
                  kernels/cuda/table_uploader.cc kernels/cuda/update.cu)
 endif()
 

@@ -47,6 +47,25 @@ absl::Status Gather(const std::vector<Span>& spans, Copier& copier, std::vector<
   return copier.Finish();
 }
 
+Task SendByIpc(Link& link, Berths& berths, DeviceId gpu, std::vector<Span> spans, Copier& copier) {
+  std::erase_if(spans, [](const Span& span) { return span.leg->sinks.empty(); });
+  if (spans.empty()) co_return absl::OkStatus();
+  std::vector<Bytes> views;
+  views.reserve(spans.size());
+  for (const Span& span : spans) views.push_back(BytesOf<std::byte>(nullptr, span.size));
+  bool reserved = false;
+  co_await Until([&] { return (reserved = berths.TryReserve(views)) || !link.status().ok(); });
+  if (!reserved) co_return link.status();
+  for (size_t i = 0; i < spans.size(); ++i) {
+    const Span& span = spans[i];
+    GW_CO_TRY(copier.Copy(Extent({views[i].data(), span.size, gpu}), 0, *span.extent, span.offset,
+                          span.size));
+  }
+  GW_CO_TRY(copier.Finish());
+  berths.TryPost(views);
+  co_return absl::OkStatus();
+}
+
 absl::Status KeepCopies(const Transfer& transfer, const std::vector<Span>& spans, Copier& copier) {
   for (const Span& span : spans) {
     const Leg& leg = *span.leg;
@@ -74,8 +93,15 @@ void BulkPort::Enlist(const std::shared_ptr<Transfer>& transfer) {
   stream_.Wake();
 }
 
-Task BulkPort::Run(Link& link) {
-  return Both(Work(link, uploads_, &BulkPort::Upload), Work(link, downloads_, &BulkPort::Download));
+Task BulkPort::Run(Link& link, bool lane_is_on_gpu, std::optional<DeviceId> gpu) {
+  std::optional<Staging> ipc;
+  if (lane_is_on_gpu) {
+    const std::unique_ptr<Device> device = gpu ? Device::Open(*gpu).value_or(nullptr) : nullptr;
+    GW_CO_TRY(co_await RequestIpc(link, device.get(), &ipc));
+  }
+  ipc_ = ipc ? ipc->berths.get() : nullptr;
+  ipc_device_ = gpu.value_or(DeviceId());
+  co_return co_await Both(Work(link, uploads_, &BulkPort::Upload), Work(link, downloads_, &BulkPort::Download));
 }
 
 Task BulkPort::Work(Link& link, Queue& queue, Move move) {
@@ -111,8 +137,12 @@ Task BulkPort::Upload(Link& link, Transfer& transfer, Copier& copier) {
       const auto earlier = std::span(transfer.awaited_receipts).first(step.stage);
       return std::ranges::all_of(earlier, [](const auto& awaited) { return awaited == 0; });
     });
-    GW_CO_TRY(Gather(spans, copier, pieces));
-    if (!pieces.empty()) GW_CO_TRY(co_await Send(link, pieces));
+    if (ipc_ != nullptr) {
+      GW_CO_TRY(co_await SendByIpc(link, *ipc_, ipc_device_, spans, copier));
+    } else {
+      GW_CO_TRY(Gather(spans, copier, pieces));
+      if (!pieces.empty()) GW_CO_TRY(co_await Send(link, pieces));
+    }
     GW_CO_TRY(KeepCopies(transfer, spans, copier));
   }
   co_return absl::OkStatus();
@@ -128,18 +158,22 @@ Task BulkPort::Download(Link& link, Transfer& transfer, Copier& copier) {
     for (const Span& span : spans) {
       pieces.emplace_back(span.extent->HostAddress(span.offset, span.size), span.size);
     }
-    if (std::ranges::count(pieces, nullptr, &Bytes::data) == 0) {
+    if (ipc_ == nullptr && std::ranges::count(pieces, nullptr, &Bytes::data) == 0) {
       GW_CO_TRY(co_await Receive(link, pieces));
     } else {
       bool borrowed = false;
-      co_await Until([&] { return (borrowed = link.TryBorrow(pieces)) || !link.status().ok(); });
+      co_await Until([&] {
+        borrowed = ipc_ != nullptr ? ipc_->TryTake(pieces) : link.TryBorrow(pieces);
+        return borrowed || !link.status().ok();
+      });
+      const DeviceId place = ipc_ != nullptr ? ipc_device_ : DeviceId();
       if (!borrowed) co_return link.status();
       for (size_t i = 0; i < spans.size(); ++i) {
         GW_CO_TRY(copier.Copy(*spans[i].extent, spans[i].offset,
-                              Extent({pieces[i].data(), spans[i].size}), 0, spans[i].size));
+                              Extent({pieces[i].data(), spans[i].size, place}), 0, spans[i].size));
       }
       GW_CO_TRY(copier.Finish());
-      link.Release();
+      ipc_ != nullptr ? ipc_->Vacate() : link.Release();
     }
     if (--transfer.awaited_receipts[step.stage] == 0 && transfer.route->staged) {
       hooks_.stage_received();

@@ -8,7 +8,7 @@
 
 #include "client/collectives/collective_operation.h"
 #include "common/collective/collective_route.h"
-#include "common/transport/link.h"
+#include "common/transport/ipc.h"
 
 namespace gradweld {
 
@@ -43,8 +43,8 @@ class BulkPort {
 
   // Takes on its part of the Transfer, if it has one. Thread-safe.
   void Enlist(const std::shared_ptr<Transfer>& transfer);
-  // Ends only with an error.
-  Task Run(Link& link);
+  // Ends only with an error. `gpu` is the one by which it would reach a lane that is on a GPU.
+  Task Run(Link& link, bool lane_is_on_gpu, std::optional<DeviceId> gpu);
 
   Stream& stream() const { return stream_; }
 
@@ -66,6 +66,8 @@ class BulkPort {
   const Hooks hooks_;
   Queue uploads_;
   Queue downloads_;
+  Berths* ipc_ = nullptr;  // If set, bytes cross in the memory of the lane's GPU,
+  DeviceId ipc_device_;    // as this one sees it.
 };
 
 }  // namespace gradweld

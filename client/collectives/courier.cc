@@ -43,7 +43,7 @@ void CollectiveOperation::Polled() {
   }
 }
 
-void Courier::Start(Topology topology, bool fuses, std::unique_ptr<Link> control,
+void Courier::Start(Topology topology, bool fuses, std::optional<DeviceId> gpu, std::unique_ptr<Link> control,
                     std::vector<std::unique_ptr<Link>> bulk) {
   stream_ = &control->stream();
   routes_.emplace(std::move(topology));
@@ -57,7 +57,7 @@ void Courier::Start(Topology topology, bool fuses, std::unique_ptr<Link> control
                                                 BulkPort::Hooks{finished, wake_ports}));
   }
   for (int lane = 0; lane < std::ssize(bulk); ++lane) {
-    tasks_.Spawn(ports_[lane]->stream(), Carry(lane, std::move(bulk[lane])));
+    tasks_.Spawn(ports_[lane]->stream(), Carry(lane, gpu, std::move(bulk[lane])));
   }
   tasks_.Spawn(*stream_, Converse(std::move(control)));
 }
@@ -185,8 +185,8 @@ Task Courier::Converse(std::unique_ptr<Link> link) {
   co_return cause;
 }
 
-Task Courier::Carry(int lane, std::unique_ptr<Link> link) {
-  const absl::Status cause = co_await ports_[lane]->Run(*link);
+Task Courier::Carry(int lane, std::optional<DeviceId> gpu, std::unique_ptr<Link> link) {
+  const absl::Status cause = co_await ports_[lane]->Run(*link, routes_->topology().on_gpus, gpu);
   on_break_(lane, cause);
   co_await UntilCancelled();
   co_return cause;

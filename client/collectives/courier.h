@@ -31,7 +31,7 @@ class Courier {
   Courier(int rank, OnBreak on_break) : rank_(rank), on_break_(std::move(on_break)) {}
 
   // Call once, before anything is submitted, with a bulk Link for each lane.
-  void Start(Topology topology, bool fuses, std::unique_ptr<Link> control,
+  void Start(Topology topology, bool fuses, std::optional<DeviceId> gpu, std::unique_ptr<Link> control,
              std::vector<std::unique_ptr<Link>> bulk);
 
   Handle Submit(CollectiveRequest request, absl::Duration timeout);
@@ -58,7 +58,7 @@ class Courier {
   void Notify(Haste haste);
 
   Task Converse(std::unique_ptr<Link> link);
-  Task Carry(int lane, std::unique_ptr<Link> link);
+  Task Carry(int lane, std::optional<DeviceId> gpu, std::unique_ptr<Link> link);
   Task Talk(Link& link);
   Task Listen(Link& link);
 

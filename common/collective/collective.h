@@ -7,12 +7,13 @@
 #include <string>
 #include <vector>
 
+#include "common/collective/arithmetic.h"
 #include "common/core/route.h"
 #include "common/core/status.h"
 
 namespace gradweld {
 
-// The numbers of these two are those of their namesakes in gradweld.v1.
+// The numbers are those of gradweld.v1.Collective.
 enum class Collective : uint8_t {
   kAllReduce,
   kAllGather,
@@ -26,7 +27,6 @@ enum class Collective : uint8_t {
   kSend,
   kRecv,
 };
-enum class Reduction : uint8_t { kSum, kAvg, kMin, kMax, kProduct, kAnd, kOr, kXor };
 
 // Who gives, or who takes.
 enum class Side : uint8_t {
@@ -88,20 +88,6 @@ std::string Title(Collective collective, const std::string& name);
 
 // A recv from this rank takes the first send that comes.
 inline constexpr int kAnyRank = -1;
-
-// How terms of one type become a result.
-struct Arithmetic {
-  DType type = DType::kFloat32;
-  Reduction reduction = Reduction::kSum;
-  double scale = 1;  // Multiplies a sum.
-  int ranks = 1;     // Divides an average.
-  // The result is one host's share: it stays in the wide type, and is not scaled or divided.
-  bool partial = false;
-
-  bool defined() const;
-  // What the terms are accumulated in.
-  DType wide() const;
-};
 
 // What one rank says of its side of an operation.
 struct Signature {

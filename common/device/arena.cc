@@ -30,13 +30,13 @@ double PoolStats::fragmentation() const {
 double PoolStats::pressure() const { return Ratio(allocated_bytes, size); }
 
 Arena::Backing Arena::Backing::Of(const std::shared_ptr<Device>& device) {
-  return {device->id().kind == DeviceId::kCpu ? "host" : "device",
+  return {device->id().kind == DeviceId::kCpu ? "host" : "device", device->id(),
           [device](int64_t size) { return device->Allocate(size); },
           [device](std::byte* data, int64_t size) { return device->ZeroNow(data, size); }};
 }
 
 Arena::Backing Arena::Backing::StagingOf(const std::shared_ptr<Device>& device) {
-  return {"pinned", [device](int64_t size) { return device->AllocateStaging(size); },
+  return {"pinned", DeviceId(), [device](int64_t size) { return device->AllocateStaging(size); },
           [](std::byte* data, int64_t size) {
             std::memset(data, 0, size);
             return absl::OkStatus();

@@ -49,6 +49,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
     static Backing StagingOf(const std::shared_ptr<Device>& device);
 
     std::string name;                                          // "host", "pinned" or "device".
+    DeviceId device;
     std::function<absl::StatusOr<Buffer>(int64_t)> allocate;  // Zeroed.
     std::function<absl::Status(std::byte*, int64_t)> zero;
   };
@@ -95,6 +96,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   void Trim();
 
   const std::string& name() const { return backing_.name; }
+  DeviceId device() const { return backing_.device; }
   int64_t budget() const { return budget_; }
   int pools() const { return pool_count_; }
   std::vector<PoolStats> Stats();

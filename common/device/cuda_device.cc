@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "absl/cleanup/cleanup.h"
 #include "common/core/text.h"
@@ -64,6 +63,12 @@ absl::StatusOr<std::unique_ptr<Device>> CudaDevice::Open(int index) {
   return std::make_unique<CudaDevice>(index);
 }
 
+std::optional<DeviceId> CudaDevice::InUse() {
+  static auto* const get_device = DriverFunction<int(int*)>("cuCtxGetDevice");
+  DeviceId id{.kind = DeviceId::kCuda};
+  return get_device != nullptr && get_device(&id.index) == 0 ? std::optional(id) : std::nullopt;
+}
+
 absl::StatusOr<MemoryInfo> CudaDevice::Memory() {
   const ScopedCudaDevice scope(index_);
   size_t free = 0;
@@ -108,19 +113,18 @@ absl::StatusOr<Buffer> CudaDevice::AllocateBriefly(int64_t size) {
   return buffer;
 }
 
+// Unlike cudaMallocHost's, this is on huge pages, which the host's cores read faster.
 absl::StatusOr<Buffer> CudaDevice::AllocateStaging(int64_t size) {
-  const ScopedCudaDevice scope(index_);
-  void* data = nullptr;
-  const std::string doing = "allocating " + FormatExactBytes(size) + " of pinned memory";
-  GW_TRY(CudaStatus(cudaMallocHost(&data, size), doing.c_str()));
-  std::memset(data, 0, size);
-  return Own(data, size, index_, cudaFreeHost);
+  GW_ASSIGN(const Buffer memory, AllocateHost(size));
+  GW_ASSIGN(Buffer pin, Pin(BytesOf(memory.data(), size)));
+  return Buffer(memory.data(), size, [memory, pin](std::byte* /*data*/) mutable { pin = {}; });
 }
 
 absl::StatusOr<Buffer> CudaDevice::Pin(Bytes memory) {
   const ScopedCudaDevice scope(index_);
-  GW_TRY(CudaStatus(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterDefault),
-                    "pinning memory"));
+  const std::string doing = "pinning " + FormatExactBytes(std::ssize(memory));
+  GW_TRY(CudaStatus(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable),
+                    doing.c_str()));
   return Own(memory.data(), std::ssize(memory), index_, cudaHostUnregister);
 }
 
@@ -213,7 +217,11 @@ bool CudaDevice::Passed(Ticket ticket) const {
   return std::atomic_ref(*passed_.as<Ticket>()).load(std::memory_order_acquire) >= ticket;
 }
 
+// Asking takes a lock that the trainer needs for every launch.
 absl::Status CudaDevice::Health() const {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < healthy_until_.load()) return absl::OkStatus();
+  healthy_until_ = now + std::chrono::milliseconds(100);
   const ScopedCudaDevice scope(index_);
   const cudaError_t state = cudaStreamQuery(stream_);
   return CudaStatus(state == cudaErrorNotReady ? cudaSuccess : state, "running queued work");

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <atomic>
+#include <chrono>
 #include <memory>
 #include <vector>
 
@@ -26,6 +27,7 @@ class ScopedCudaDevice {
 class CudaDevice final : public Device {
  public:
   static absl::StatusOr<std::unique_ptr<Device>> Open(int index);
+  static std::optional<DeviceId> InUse();
   explicit CudaDevice(int index) : index_(index) {}
 
   DeviceId id() const override { return {DeviceId::kCuda, index_}; }
@@ -58,6 +60,7 @@ class CudaDevice final : public Device {
   Buffer own_stream_;
   Buffer passed_;  // A Ticket, in pinned memory.
   Ticket signalled_ = 0;
+  mutable std::atomic<std::chrono::steady_clock::time_point> healthy_until_{};
   std::vector<CopyRow> small_rows_;
 };
 

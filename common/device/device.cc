@@ -102,6 +102,14 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(DeviceId id) {
 #endif
 }
 
+std::optional<DeviceId> Device::GpuInUse() {
+#ifdef GRADWELD_CUDA
+  return CudaDevice::InUse();
+#else
+  return std::nullopt;
+#endif
+}
+
 absl::StatusOr<Buffer> AllocateHost(int64_t size) {
   if (size == 0) return Buffer();
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

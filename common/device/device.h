@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "common/core/buffer.h"
@@ -41,6 +42,8 @@ using Ticket = uint64_t;
 class Device {
  public:
   static absl::StatusOr<std::unique_ptr<Device>> Open(DeviceId id);
+  // The GPU on which this thread has a context, if any.
+  static std::optional<DeviceId> GpuInUse();
   virtual ~Device() = default;
 
   virtual DeviceId id() const = 0;

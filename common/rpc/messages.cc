@@ -102,6 +102,7 @@ absl::StatusOr<Route> FromProto(const v1::Route& route) {
 
 Topology FromProto(const v1::Topology& proto) {
   Topology topology{.host_of_rank = {proto.host_of_rank().begin(), proto.host_of_rank().end()}};
+  topology.on_gpus = proto.on_gpus();
   int lanes = 0;
   for (const v1::Topology::Worker& worker : proto.workers()) {
     topology.workers.push_back({worker.host(), worker.rank(), lanes, worker.lanes()});

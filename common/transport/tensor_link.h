@@ -3,11 +3,9 @@
 #include <memory>
 
 #include "common/device/arena.h"
-#include "common/transport/link.h"
+#include "common/transport/staged_link.h"
 
 namespace gradweld {
-
-struct Staging;
 
 // A Link as its user needs it: once for messages, which are in host memory, and once for tensors,
 // which may be in a GPU's. Transfers of tensors must fit the window of tensors().
@@ -16,10 +14,10 @@ class TensorLink {
   // For tensors in host memory, unless it is opened.
   explicit TensorLink(std::unique_ptr<Link> link) : host_(std::move(link)) {}
 
-  // One of these runs at each end of an optimizer's Link, before anything else. If both ends have a
-  // GPU and share a host, they try CUDA IPC, through no more than `ipc_bytes` of the lane's memory.
+  // One of these runs at each end, before anything else. See OfferIpc.
   Task OpenAtRank(Device& device, DeviceId::Kind lanes_kind, Arena::Account& pinned);
-  Task OpenAtLane(Device& device, Arena::Account& memory, Arena::Account& pinned, int64_t ipc_bytes);
+  Task OpenAtLane(Device& device, Arena::Account& memory, Arena::Account& pinned, int ranks,
+                  int64_t most_ipc_scale);
 
   Link& host() const { return *host_; }
   Link& tensors() const { return staged_ ? *staged_ : *host_; }
@@ -32,10 +30,8 @@ class TensorLink {
   }
 
  private:
-  absl::StatusOr<Staging> ThroughHost(Device& device, Arena::Account& pinned) const;
-  Staging ThroughIpc(const Buffer& memory, int64_t scale, int side) const;
-  int64_t IpcBytes(int64_t scale) const;
-  void ShareQueue(Device& device);
+  absl::Status ShareQueue(Device& device);
+  absl::Status Stage(Device& device, absl::StatusOr<Staging> staging);
 
   std::unique_ptr<Link> host_;
   std::unique_ptr<Link> staged_;

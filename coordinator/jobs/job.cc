@@ -111,7 +111,9 @@ v1::Topology Job::Survey() const {
     worker.set_host(find(hosts, info.host_identity()));
     worker.set_rank(find(embedding, info.incarnation()));
     worker.set_lanes(assignment.lanes);
+    topology.set_on_gpus(embedding.empty() && info.device_kind() == v1::DEVICE_KIND_CUDA);
   }
+  if (topology.on_gpus()) topology.set_chunk_bytes(Topology::kMostChunkBytes);
   return topology;
 }
 

@@ -75,7 +75,7 @@ class ClusterTest : public testing::Test {
         *reply.mutable_ack()->mutable_error() = ToProto(install_outcome_);
       }
       if (command.ping() > 0 && !silent_.contains(peer)) {
-        reply.mutable_worker_heartbeat();
+        *reply.mutable_worker_heartbeat()->mutable_stats() = stats_[peer];
         if (started_.contains(peer)) reply.mutable_trainer_heartbeat()->set_started(started_[peer]);
       }
       if (reply.kind_case() != v1::Report::KIND_NOT_SET) Say(peer, reply);
@@ -92,6 +92,7 @@ class ClusterTest : public testing::Test {
   absl::Time now_;
   std::map<std::pair<PeerId, Kind::KindCase>, v1::Command> heard_;
   std::map<PeerId, uint64_t> started_;
+  std::map<PeerId, v1::WorkerStats> stats_;
   std::set<PeerId> silent_;
   absl::Status install_outcome_;
 };
@@ -103,6 +104,26 @@ TEST_F(ClusterTest, AdmitsRanksOnceAllHaveJoined) {
   EXPECT_FALSE(Heard(first, Kind::kAdmission));
   AddRank(0, 2);
   EXPECT_EQ(Last(first, Kind::kAdmission).admission().lanes(1).first(), 2);
+}
+
+TEST_F(ClusterTest, AnUnhealthyWorkerFailsItsJobsAndGetsNoMore) {
+  const PeerId broken = AddWorker();
+  AddWorker();
+  const PeerId rank = AddRank(0, 1);
+  stats_[broken].set_fault("CUDA failed");
+  Pass(1);
+  EXPECT_THAT(EndOf(rank), FailsWith(StatusCode::kUnavailable, "is unhealthy (CUDA failed)"));
+  EXPECT_EQ(cluster_.Status().workers_size(), 2);
+  EXPECT_EQ(Last(AddRank(0, 1), Kind::kAdmission).admission().lanes_size(), 1);
+}
+
+TEST_F(ClusterTest, ShardsGoWhereMemoryIsFree) {
+  stats_[AddWorker()].set_device_free_bytes(8 << 20);
+  AddWorker();
+  Pass(1);
+  const Route route = Must(Seal(AddRank(0, 1), Parameters({10 << 20})));
+  const int64_t on_first = route.shards[0][0].count + route.shards[1][0].count;
+  EXPECT_THAT(8 * on_first, testing::AllOf(testing::Gt(6 << 20), testing::Lt(8 << 20)));
 }
 
 TEST_F(ClusterTest, ADuplicateRankIsTurnedAwayAndTheJobGoesOn) {
@@ -160,7 +181,7 @@ TEST_F(ClusterTest, MemoryIsRefusedBeforeAnyInstallAndComesBackWhenAJobEnds) {
   EXPECT_FALSE(Heard(worker, Kind::kInstallRoute));
   Must(Seal(first, Parameters({1 << 20})));
   EXPECT_THAT(Seal(second, Parameters({1 << 20})).status(),
-              FailsWith(StatusCode::kResourceExhausted, "(2.0 MiB) free"));
+              FailsWith(StatusCode::kResourceExhausted, "(1.4 MiB) free"));
   cluster_.Disconnected(first);
   EXPECT_TRUE(Seal(second, Parameters({1 << 20})).ok());
 }

@@ -123,9 +123,33 @@ def test_the_trainer_in_float16(optim, tmp_path):
     torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
 
 
-@pytest.mark.parametrize("data_parallel", [False, True])
-def test_the_trainer_on_two_ranks(data_parallel, tmp_path):
-    options = {"data_parallel": data_parallel}
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("fp16", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_trainer_with_offload(overlap, fp16, device, tmp_path):
+    settings = {"fp16": fp16 and device == "cuda", "gradient_checkpointing": True}
+    options = {"offload": True, "overlap": overlap}
+    ((ours, theirs),) = run_ranks(1, with_and_without, tmp_path, device, settings, options)
+    tolerance = 1e-2 if fp16 else 1e-4
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def resume_offloaded(rank, folder, device):
+    results = []
+    for checkpoint in (None, str(folder / "checkpoint-4")):
+        trainer = make_trainer(folder, device, save_strategy="steps", save_steps=4)
+        gradweld.hf.attach(trainer, offload=True, overlap=True)
+        trainer.train(checkpoint)
+        results.append(trainer.model.cpu().state_dict())
+    return results
+
+
+def test_the_trainer_resumes_offloaded_state(device, tmp_path):
+    torch.testing.assert_close(*run_ranks(1, resume_offloaded, tmp_path, device)[0])
+
+
+@pytest.mark.parametrize(("data_parallel", "overlap"), [(False, False), (True, False), (True, True)])
+def test_the_trainer_on_two_ranks(data_parallel, overlap, tmp_path):
+    options = {"data_parallel": data_parallel, "overlap": overlap}
     for ours, theirs in run_ranks(2, with_and_without, tmp_path, "cpu", {}, options):
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 

@@ -253,7 +253,6 @@ def test_evaluation_takes_torchs_fast_path(device):
         lambda model: torch.optim.SGD(model.parameters()).step(),
         lambda model: gradweld.optim.SGD(model.parameters()).step(),
         lambda model: saved(model.embedding.grad),
-        lambda model: gradweld.connect().all_reduce(model.embedding.grad),
     ],
 )
 def test_code_that_needs_a_shipped_gradient_is_told_what_to_do(device, use):
@@ -266,6 +265,13 @@ def test_code_that_needs_a_shipped_gradient_is_told_what_to_do(device, use):
     optimizer.step()
     reference.step()
     assert optimizer.last_step == reference.last_step
+
+
+def test_a_collective_refuses_a_shipped_gradient():
+    model, _optimizer = build("cpu", True)
+    model(batch(model, 0)).backward()
+    with gradweld.connect() as client, pytest.raises(ValueError, match="shipped"):
+        client.all_reduce(model.embedding.grad).result()
 
 
 def under_ddp(rank):

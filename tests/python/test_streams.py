@@ -167,10 +167,6 @@ def on_gpu_workers(rank, device):
         optimizer.step()
     for weight in weights:
         assert torch.equal(weight, -6.0 * (torch.arange(len(weight), device=device) % 251) - 21)
-    with gradweld.connect() as client:
-        total = torch.full((100_000,), rank + 1.0, device=device)
-        client.all_reduce(total).result()
-        assert total.eq(3).all()
     traffic = optimizer.cluster_status()["workers"][0]["stats"]["traffic"]
     return max(traffic, key=lambda each: int(each["received_bytes"]))["transport"]
 
@@ -184,6 +180,38 @@ def test_a_gpu_worker(cluster, trainer, transport, expected):
     environment = cluster.add_workers(1, "--device", "cuda:0", "--streams", 2)
     environment = environment | {"GRADWELD_TRANSPORT": transport}
     assert run_ranks(2, on_gpu_workers, trainer, environment=environment) == [expected] * 2
+
+
+def reduce_on_a_gpu(rank, device):
+    torch.zeros(1, device=device)
+    cases = [(torch.bfloat16, "avg"), (torch.float32, "sum"), (torch.float64, "product")]
+    cases += [(torch.float16, "min"), (torch.int8, "avg"), (torch.int64, "bxor"), (torch.bool, "sum")]
+    results = []
+    with gradweld.connect() as client:
+        for dtype, op in cases:
+            generator = torch.Generator().manual_seed(rank)
+            sizes = [5_000_003, *[37] * 30]
+            noise = [(torch.randn(n, generator=generator) * 9).round() for n in sizes]
+            tensors = [each.to(dtype).to(device) for each in noise]
+            client.all_reduce(tensors, op).result()
+            results.append(torch.cat(tensors).cpu())
+        results.append(client.all_gather(torch.full((300_000,), rank, device=device)).result().cpu())
+        traffic = client.status()["workers"][0]["stats"]["traffic"]
+    return results, max(traffic, key=lambda each: int(each["received_bytes"]))["transport"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("trainer", "transport", "expected"),
+    [("cuda", "auto", "cuda_ipc"), ("cuda", "tcp", "tcp"), ("cpu", "auto", "shared_memory")],
+)
+def test_a_gpu_worker_reduces_as_the_cpu_does(cluster, trainer, transport, expected):
+    reference, _ = run_ranks(3, reduce_on_a_gpu, "cpu")[0]
+    environment = cluster.add_workers(1, "--device", "cuda:0", "--streams", 2)
+    environment = environment | {"GRADWELD_TRANSPORT": transport}
+    for results, used in run_ranks(3, reduce_on_a_gpu, trainer, environment=environment):
+        torch.testing.assert_close(results, reference, rtol=0, atol=0)
+        assert used == expected
 
 
 def after_a_cuda_error(rank):

@@ -8,6 +8,7 @@
 #include <random>
 #include <set>
 
+#include "common/collective/collective.h"
 #include "tests/support.h"
 #include "tests/worker/reference.h"
 #include "worker/kernels/cpu/combine.h"

@@ -6,10 +6,13 @@
 
 namespace gradweld {
 
-Relay::Relay(int lane, RouteCache& routes, Counters& counters,
+Relay::Relay(int lane, RouteCache& routes, std::unique_ptr<Device> device, Assignments::Seat& seat, Counters& counters,
              std::function<void(const absl::Status&)> fail_job)
     : lane_(lane),
       routes_(routes),
+      device_(std::move(device)),
+      kernels_(Kernels::For(*device_)),
+      seat_(seat),
       counters_(counters),
       fail_job_(std::move(fail_job)),
       links_(routes.topology().ranks()),
@@ -19,11 +22,12 @@ Relay::Relay(int lane, RouteCache& routes, Counters& counters,
 // A rank that leaves between two Orders is the lead's concern, and one that leaves within is Run's.
 Task Relay::Serve(int rank, std::unique_ptr<Link> link) {
   const Held counted(counters_.links, 1);
-  const Held buffers(counters_.buffer_bytes, link->buffer_bytes());
   TensorLink own(std::move(link));
+  absl::Status status = co_await own.OpenAtLane(*device_, seat_.memory(), seat_.pinned(),
+                                                links_.size(), /*most_ipc_scale=*/1);
+  const Held buffers(counters_.buffer_bytes, own.tensors().buffer_bytes());
   links_.Set(rank, &own);
   ++connected_;
-  absl::Status status;
   if (own.host().window() < routes_.topology().chunk_bytes) {
     status = absl::InvalidArgumentError("its link is too narrow");
   }
@@ -69,10 +73,10 @@ Task Relay::RunOrder(const CollectiveRoute& route) {
            (peers_[rank].header && peers_[rank].header->ticket == ticket_);
   };
   const auto borrow = [&](int rank) {
-    return peers_[rank].views.empty() || links_[rank].host().TryBorrow(peers_[rank].views);
+    return peers_[rank].views.empty() || links_[rank].tensors().TryBorrow(peers_[rank].views);
   };
   const auto send = [&](int rank) {
-    return peers_[rank].results.empty() || links_[rank].host().TrySend(peers_[rank].results);
+    return peers_[rank].results.empty() || links_[rank].tensors().TrySend(peers_[rank].results);
   };
   GW_CO_TRY(co_await links_.ForAll(announced));
   const int local = links_.Lender();
@@ -86,6 +90,7 @@ Task Relay::RunOrder(const CollectiveRoute& route) {
     GW_CO_TRY(co_await links_.ForAll(send, lender));
     Release(/*except=*/-1);
   }
+  if (routes_.topology().on_gpus) GW_CO_TRY(co_await links_.Flush());
   for (int rank = 0; rank < links_.size(); ++rank) {
     if (!plan.roles[rank].sends) continue;
     peers_[rank].header.reset();
@@ -116,10 +121,7 @@ absl::StatusOr<bool> Relay::Compute(const CollectiveRoute& route, const RouteSte
     const Leg& leg = route.legs[hop.leg];
     if (leg.arithmetic) needed += RoundUp(hop.count * leg.Width(leg.sinks[0]), kCacheLine);
   }
-  if (needed > scratch_.size()) {
-    GW_ASSIGN(scratch_, AllocateHost(RoundUp(needed, routes_.topology().chunk_bytes)));
-    held_.Set(scratch_.size());
-  }
+  if (needed > scratch_.size()) GW_TRY(GrowScratch(needed));
 
   bool forwards = false;
   std::byte* scratch = scratch_.data();
@@ -142,21 +144,32 @@ absl::StatusOr<bool> Relay::Compute(const CollectiveRoute& route, const RouteSte
     }
     const int64_t bytes = hop.count * leg.Width(leg.sinks[0]);
     if (result == nullptr) result = std::exchange(scratch, scratch + RoundUp(bytes, kCacheLine));
-    if (leg.arithmetic) Combine(*leg.arithmetic, operands_, result, hop.count);
+    if (leg.arithmetic) GW_TRY(kernels_->Combine(*leg.arithmetic, operands_, result, hop.count));
     forwards = forwards || !leg.arithmetic;
     for (const End& end : leg.sinks) peers_[end.rank].results.emplace_back(result, bytes);
   }
   for (int rank = 0; rank < links_.size(); ++rank) {
-    counters_.Received(links_[rank].host(), peers_[rank].views);
-    counters_.Sent(links_[rank].host(), peers_[rank].results);
+    counters_.Received(links_[rank].tensors(), peers_[rank].views);
+    counters_.Sent(links_[rank].tensors(), peers_[rank].results);
   }
   return forwards;
+}
+
+// Inside a trainer on a GPU, collectives run on the host, which that worker's pools are not for.
+absl::Status Relay::GrowScratch(int64_t needed) {
+  const int64_t size = RoundUp(needed, routes_.topology().chunk_bytes);
+  const bool is_pooled = seat_.memory().arena().device() == device_->id();
+  GW_TRY(device_->Synchronize());
+  scratch_ = {};
+  GW_ASSIGN(scratch_, is_pooled ? seat_.memory().Allocate(size) : device_->Allocate(size));
+  held_.Set(size);
+  return absl::OkStatus();
 }
 
 void Relay::Release(int except) {
   for (int rank = 0; rank < links_.size(); ++rank) {
     if (rank == except || peers_[rank].views.empty()) continue;
-    links_[rank].host().Release();
+    links_[rank].tensors().Release();
     peers_[rank].views.clear();
   }
 }

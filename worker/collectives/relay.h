@@ -9,7 +9,8 @@
 #include "common/collective/route_cache.h"
 #include "worker/engine/counters.h"
 #include "worker/engine/rank_links.h"
-#include "worker/kernels/cpu/combine.h"
+#include "worker/kernels/kernels.h"
+#include "worker/streams/assignments.h"
 
 namespace gradweld {
 
@@ -18,7 +19,7 @@ namespace gradweld {
 // Everything but the constructor runs on the lane's Stream.
 class Relay {
  public:
-  Relay(int lane, RouteCache& routes, Counters& counters,
+  Relay(int lane, RouteCache& routes, std::unique_ptr<Device> device, Assignments::Seat& seat, Counters& counters,
         std::function<void(const absl::Status&)> fail_job);
 
   // These run until they are cancelled.
@@ -38,10 +39,14 @@ class Relay {
   void Expect(const CollectiveRoute& route, const RouteStep& step);
   // Returns whether any result is still in its source's view.
   absl::StatusOr<bool> Compute(const CollectiveRoute& route, const RouteStep& step, int lender);
+  absl::Status GrowScratch(int64_t needed);
   void Release(int except);
 
   const int lane_;
   RouteCache& routes_;
+  const std::unique_ptr<Device> device_;
+  const std::unique_ptr<Kernels> kernels_;
+  Assignments::Seat& seat_;
   Counters& counters_;
   const std::function<void(const absl::Status&)> fail_job_;
   RankLinks links_;

@@ -30,7 +30,7 @@ Task Execution::Run() {
   if (agreed_.action == Action::kMeasure) {
     GW_CO_TRY(co_await RunPhase(verdict_.phases[0]));
     GW_CO_TRY(LostRank(0, co_await Send(links_[0].tensors(), squares)));
-    GW_CO_TRY(co_await Flush());
+    GW_CO_TRY(co_await links_.Flush());
     co_return bench_.ClearSquares();
   }
   if (agreed_.measured) GW_CO_TRY(LostRank(0, co_await Receive(links_[0].tensors(), squares)));
@@ -70,12 +70,7 @@ Task Execution::RunPhase(Phase phase) {
     if (phase.updates()) GW_CO_TRY(co_await links_.ForAll(send, source));
     release(source);
   }
-  co_return co_await Flush();
-}
-
-Task Execution::Flush() {
-  const auto flush = [&](int rank) { return links_[rank].tensors().TryFlush(); };
-  co_return co_await links_.ForAll(flush);
+  co_return co_await links_.Flush();
 }
 
 void Execution::Expect(const Phase& phase, const std::vector<Part>& parts) {

@@ -25,7 +25,6 @@ class Execution {
   Task ExchangeSquares();
   Task Announce();
   Task Conclude();
-  Task Flush();
   // The lender hears last, since its caller may be running this Stream and stops when it has.
   Task TellAll(const std::string& message);
 

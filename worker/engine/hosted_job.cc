@@ -19,8 +19,10 @@ absl::StatusOr<std::unique_ptr<HostedJob>> HostedJob::Create(Options options, co
     job->lanes_.push_back(std::make_unique<Lane>(
         settled.first_lane + lane, settled.topology.ranks(), streams, std::move(bench), std::move(hooks)));
     Stream& home = job->lanes_.back()->home();
+    GW_ASSIGN(auto device, Device::Open(settled.topology.on_gpus ? settled.device : DeviceId()));
+    GW_TRY(device->StepAside());
     Relay& relay = *job->relays_.emplace_back(std::make_unique<Relay>(
-        settled.first_lane + lane, job->collective_routes_, counters, settled.fail_job));
+        settled.first_lane + lane, job->collective_routes_, std::move(device), job->lanes_.back()->seat(), counters, settled.fail_job));
     job->tasks_.Spawn(home, relay.Run(home));
   }
   if (settled.first_lane == 0) {
@@ -60,9 +62,9 @@ absl::Status HostedJob::Accept(const LinkRequest& request, const LinkHost::MakeL
 
 absl::Status HostedJob::Install(Route route, int64_t neighbours_bytes) {
   const auto shared = std::make_shared<const Route>(std::move(route));
-  int64_t widest = sizeof(float);
-  for (int t = 0; t < std::ssize(shared->spec.tensors); ++t) {
-    widest = std::max(widest, shared->spec.PlaneElementBytes(t));
+  DType widest = DType::kFloat16;
+  for (const TensorSpec& tensor : shared->spec.tensors) {
+    widest = std::max(widest, tensor.dtype, [](DType a, DType b) { return SizeOf(a) < SizeOf(b); });
   }
   const Installed base = Find(shared->base);
   RouteSpec planes_alone;
@@ -78,7 +80,8 @@ absl::Status HostedJob::Install(Route route, int64_t neighbours_bytes) {
     LaneRoute& part = parts.emplace_back(base.lanes.empty() ? LaneRoute() : *base.lanes[lane]);
     part.route = shared;
     part.lane = options_.first_lane + lane;
-    part.widest_element = widest;
+    part.widest_element = SizeOf(PrecisionOf(widest));
+    part.widest_weight = SizeOf(widest);
     needed += part.store.BytesToExtend(part.spec(), part.shard());
   }
   GW_TRY(CheckRoom(needed));

@@ -15,6 +15,18 @@ Verdict Refusal(const absl::Status& reason) {
   return {.code = reason.raw_code(), .refusal = MessageOf(reason)};
 }
 
+// Sums that pass through the scratch must fit it. And weights that are awaited one by one must not
+// all come in one chunk, as they would over a Link without a limit.
+bool NeedsShortChunks(const Proposal& agreed, const Verdict& verdict) {
+  constexpr int64_t kLongChunk = 1 << 24;
+  for (size_t t = 0; agreed.action == Action::kShip && t < agreed.passes.size(); ++t) {
+    if (agreed.passes[t] > 0 && verdict.active[t] != 0) return true;
+  }
+  if (agreed.action == Action::kShip) return false;
+  if (agreed.shipped) return verdict.chunk_elements > kLongChunk;
+  return !verdict.phases.empty() && verdict.phases.back().inputs;
+}
+
 int64_t StateChunkLimit(const Link& link, const LaneRoute& route) {
   return std::min(ChunkLimitOf(link, route.widest_element), kStateChunkElements);
 }
@@ -60,12 +72,11 @@ Task Lane::Serve(int rank, std::unique_ptr<Link> link) {
 }
 
 Task Lane::Open(TensorLink& link) {
-  constexpr int64_t kMostIpcBytes = 384 << 20;
+  // Two processes take turns on a GPU, and each turn costs, so transfers between them are large.
+  constexpr int64_t kMostIpcScale = 8;
   if (link.host().lends()) seat().Anchor();
-  const Arena& arena = seat().memory().arena();
-  const int64_t for_ipc = std::min(arena.budget() / 32, kMostIpcBytes) / arena.pools();
   co_return co_await link.OpenAtLane(bench_->device(), seat().memory(), seat().pinned(),
-                                     for_ipc / links_.size());
+                                     links_.size(), kMostIpcScale);
 }
 
 Task Lane::FollowSeat() {
@@ -122,21 +133,21 @@ Verdict Lane::Accept(const LaneRoute& route) const {
   const int lender = links_.Lender();
   const int nearest = lender >= 0 ? lender : index_ % links_.size();
   Verdict verdict{.source = proposals_[nearest].idle ? speaker : nearest,
-                  .chunk_elements = links_.ChunkLimit(route.widest_element),
+                  .chunk_elements = links_.ChunkLimit(route.widest_weight),
                   .turn = agreed.turn,
                   .phases = PhasesOf(agreed, route.spec()),
                   .clips = agreed.clips,
                   .audit = AuditOf(proposals_, route.spec(), steps_)};
-  if (agreed.action == Action::kLoadState) {
-    verdict.chunk_elements = StateChunkLimit(links_[verdict.source].host(), route);
-  } else if (route.scratch.size() > 0) {
-    verdict.chunk_elements =
-        std::min(verdict.chunk_elements, route.scratch.size() / route.widest_element);
-  }
   if (agreed.action == Action::kMeet) {
     for (const Proposal& proposal : proposals_) verdict.notes.push_back(proposal.note);
   } else {
     verdict.active = ActiveTensors(proposals_);
+  }
+  if (agreed.action == Action::kLoadState) {
+    verdict.chunk_elements = StateChunkLimit(links_[verdict.source].host(), route);
+  } else if (route.scratch.size() > 0 && NeedsShortChunks(agreed, verdict)) {
+    verdict.chunk_elements =
+        std::min(verdict.chunk_elements, route.scratch.size() / route.widest_element);
   }
   verdict.settled = std::ranges::all_of(proposals_, &Proposal::waits) &&
                     std::ranges::count(verdict.active, 1) == 0;

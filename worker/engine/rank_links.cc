@@ -35,6 +35,11 @@ void RankLinks::MoveTo(Stream& stream) const {
   for (const TensorLink* link : links_) link->MoveTo(stream);
 }
 
+Task RankLinks::Flush() {
+  const auto flush = [&](int rank) { return links_[rank]->tensors().TryFlush(); };
+  co_return co_await ForAll(flush);
+}
+
 Task RankLinks::ForAll(absl::FunctionRef<bool(int rank)> attempt, int lender) {
   pending_.resize(links_.size());
   std::iota(pending_.begin(), pending_.end(), 0);

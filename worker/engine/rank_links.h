@@ -25,6 +25,7 @@ class RankLinks {
   int64_t ChunkLimit(int64_t element_bytes) const;
 
   void MoveTo(Stream& stream) const;
+  Task Flush();
 
   // Repeats `attempt(rank)` until it has returned true once for each rank, so that no rank waits
   // for another. Fails when the Link of a rank that is not yet done fails. It also fails, without

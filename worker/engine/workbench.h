@@ -19,6 +19,7 @@ struct LaneRoute {
   int lane = 0;
   ShardStore store;
   int64_t widest_element = sizeof(float);  // In bytes, over the planes of all tensors.
+  int64_t widest_weight = 2;               // Likewise over the weights.
   Buffer scratch;                          // For one chunk's sums, if it makes any.
 };
 

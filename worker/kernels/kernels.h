@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/device/device.h"
+#include "worker/kernels/reduce.h"
 #include "worker/kernels/tables.h"
 
 namespace gradweld {
@@ -19,6 +20,9 @@ class Kernels {
   virtual absl::Status Decide(const DecisionTable& table) = 0;
   // Makes one trip through gradient, weight and state, as each row's header says.
   virtual absl::Status Update(const std::vector<UpdateRow>& rows) = 0;
+  // See worker/kernels/cpu/combine.h. On a GPU the operands must be aligned to their elements.
+  virtual absl::Status Combine(const Arithmetic& arithmetic, std::span<const Operand> operands,
+                               std::byte* out, int64_t count) = 0;
 };
 
 }  // namespace gradweld

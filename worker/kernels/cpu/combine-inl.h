@@ -27,21 +27,6 @@ HWY_INLINE void Put(Byte* array, int64_t i, T value) {
   std::memcpy(array + i * sizeof value, &value, sizeof value);
 }
 
-// Integers wrap around and a NaN wins, as in torch.
-template <class T, Reduction kReduction>
-HWY_INLINE T Reduce(T a, T b) {
-  using Ring = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-  if constexpr (kReduction == Reduction::kSum) return static_cast<Ring>(a) + static_cast<Ring>(b);
-  if constexpr (kReduction == Reduction::kMin) return (b < a) | (b != b) ? b : a;
-  if constexpr (kReduction == Reduction::kMax) return (b > a) | (b != b) ? b : a;
-  if constexpr (kReduction == Reduction::kProduct) {
-    return static_cast<Ring>(a) * static_cast<Ring>(b);
-  }
-  if constexpr (kReduction == Reduction::kAnd) return a & b;
-  if constexpr (kReduction == Reduction::kOr) return a | b;
-  if constexpr (kReduction == Reduction::kXor) return a ^ b;
-}
-
 template <class T, Reduction kReduction>
 void Apply(Byte* out, const Byte* a, const Byte* b, int64_t count) {
 #pragma GCC ivdep
@@ -85,69 +70,20 @@ void Convert(Byte* out, const Byte* in, int64_t count) {
   if (at < count) convert(at, count - at);
 }
 
-template <class T>
-Loops LoopsOf(const Arithmetic& arithmetic) {
-  Loops loops{.apply = Apply<T, Reduction::kSum>};
-  const Reduction reduction = arithmetic.reduction;
-  if (reduction == Reduction::kMin) loops.apply = Apply<T, Reduction::kMin>;
-  if (reduction == Reduction::kMax) loops.apply = Apply<T, Reduction::kMax>;
-  if (reduction == Reduction::kProduct) loops.apply = Apply<T, Reduction::kProduct>;
-  if constexpr (std::is_integral_v<T>) {
-    if (reduction == Reduction::kAnd) loops.apply = Apply<T, Reduction::kAnd>;
-    if (reduction == Reduction::kOr) loops.apply = Apply<T, Reduction::kOr>;
-    if (reduction == Reduction::kXor) loops.apply = Apply<T, Reduction::kXor>;
-  }
-  if (reduction == Reduction::kAvg || arithmetic.scale != 1) loops.finish = Finish<T>;
-  return loops;
-}
-
-template <class Format>
-Loops LoopsOfHalf(const Arithmetic& arithmetic) {
-  Loops loops = LoopsOf<float>(arithmetic);
-  loops.widen = Convert<Format, Float32>;
-  loops.narrow = Convert<Float32, Format>;
-  return loops;
-}
-
-template <class T>
-Loops LoopsOfInteger(const Arithmetic& arithmetic) {
-  if (arithmetic.wide() == arithmetic.type) return LoopsOf<T>(arithmetic);
-  Loops loops = LoopsOf<int64_t>(arithmetic);
-  loops.widen = Cast<T, int64_t>;
-  loops.narrow = Cast<int64_t, T>;
-  return loops;
-}
-
-inline Loops LoopsFor(Arithmetic arithmetic) {
-  switch (arithmetic.type) {
-    case DType::kFloat32:
-      return LoopsOf<float>(arithmetic);
-    case DType::kFloat64:
-      return LoopsOf<double>(arithmetic);
-    case DType::kBFloat16:
-      return LoopsOfHalf<BFloat16>(arithmetic);
-    case DType::kFloat16:
-      return LoopsOfHalf<Float16>(arithmetic);
-    case DType::kInt8:
-      return LoopsOfInteger<int8_t>(arithmetic);
-    case DType::kInt16:
-      return LoopsOfInteger<int16_t>(arithmetic);
-    case DType::kInt32:
-      return LoopsOfInteger<int32_t>(arithmetic);
-    case DType::kInt64:
-      return LoopsOfInteger<int64_t>(arithmetic);
-    case DType::kUInt16:
-      return LoopsOfInteger<uint16_t>(arithmetic);
-    case DType::kUInt32:
-      return LoopsOfInteger<uint32_t>(arithmetic);
-    case DType::kUInt64:
-      return LoopsOfInteger<uint64_t>(arithmetic);
-    case DType::kBool:
-      if (arithmetic.reduction == Reduction::kSum) arithmetic.reduction = Reduction::kOr;
-      [[fallthrough]];
-    default:
-      return LoopsOfInteger<uint8_t>(arithmetic);
-  }
+inline Loops LoopsFor(const Arithmetic& arithmetic) {
+  return DispatchTypes<BFloat16, Float16>(arithmetic, [&]<class Narrow, class Wide>() {
+    Loops loops{.apply = DispatchReduction<Wide>(
+                    arithmetic, []<Reduction kReduction>() { return &Apply<Wide, kReduction>; })};
+    if (arithmetic.reduction == Reduction::kAvg || arithmetic.scale != 1) loops.finish = Finish<Wide>;
+    if constexpr (std::is_class_v<Narrow>) {
+      loops.widen = Convert<Narrow, Float32>;
+      loops.narrow = Convert<Float32, Narrow>;
+    } else if constexpr (!std::is_same_v<Narrow, Wide>) {
+      loops.widen = Cast<Narrow, Wide>;
+      loops.narrow = Cast<Wide, Narrow>;
+    }
+    return loops;
+  });
 }
 
 inline void CombineTiles(const Arithmetic& arithmetic, std::span<const Operand> operands, Byte* out,

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "common/core/route.h"
 #include "worker/kernels/cpu/targets.h"
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/cpu/combine.cc"

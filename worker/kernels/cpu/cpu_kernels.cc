@@ -6,6 +6,7 @@
 #include <span>
 #include <type_traits>
 
+#include "worker/kernels/cpu/combine.h"
 #include "worker/kernels/cpu/targets.h"
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/kernels/cpu/cpu_kernels.cc"
@@ -55,6 +56,12 @@ class CpuKernels final : public Kernels {
 
   absl::Status Update(const std::vector<UpdateRow>& rows) override {
     HWY_DYNAMIC_DISPATCH(UpdateRows)(rows);
+    return absl::OkStatus();
+  }
+
+  absl::Status Combine(const Arithmetic& arithmetic, std::span<const Operand> operands,
+                       std::byte* out, int64_t count) override {
+    gradweld::Combine(arithmetic, operands, out, count);
     return absl::OkStatus();
   }
 };

@@ -66,6 +66,18 @@ class CudaKernels final : public Kernels {
     return absl::OkStatus();
   }
 
+  absl::Status Combine(const Arithmetic& arithmetic, std::span<const Operand> operands,
+                       std::byte* out, int64_t count) override {
+    const ScopedCudaDevice scope(device_.id().index);
+    GW_ASSIGN(const auto at, uploader_.Upload({std::as_bytes(operands)}));
+    return uploader_.Launched(cuda::LaunchCombine({.arithmetic = arithmetic,
+                                                   .operands = static_cast<const Operand*>(at[0]),
+                                                   .sources = static_cast<int>(operands.size()),
+                                                   .out = out,
+                                                   .count = count},
+                                                  device_.stream()));
+  }
+
  private:
   absl::Status UpdateAlike(const std::vector<UpdateRow>& rows) {
     cuda::BlockIndex index = NumberBlocks(rows);

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "worker/kernels/reduce.h"
 #include "worker/kernels/tables.h"
 
 namespace gradweld::cuda {
@@ -38,6 +39,15 @@ struct DecisionArguments {
   uint64_t* skips;
 };
 
+struct CombineArguments {
+  Arithmetic arithmetic;
+  const Operand* operands;
+  int sources;
+  std::byte* out;
+  int64_t count;
+};
+
+cudaError_t LaunchCombine(const CombineArguments& arguments, cudaStream_t stream);
 cudaError_t LaunchSum(const SumArguments& arguments, cudaStream_t stream);
 cudaError_t LaunchDecide(const DecisionArguments& arguments, cudaStream_t stream);
 // All rows must be of one kind.
