@@ -1,6 +1,6 @@
 """Times whole training steps with offloaded state, beside DeepSpeed ZeRO-2 and FSDP2, on one GPU.
 
-Each system runs in a process of its own, in turn, from the same bf16 weights and on the same tokens.
+Each system runs in a process of its own, in turn, from the same bf16 weights and tokens.
 """
 
 import argparse

@@ -46,7 +46,8 @@ Client::Client(ClientOptions options, const Streams& streams)
       streams_(streams),
       courier_(options_.rank,
                [this](int lane, const absl::Status& cause) { OnBreak(lane, cause); }),
-      shipper_([this](std::shared_ptr<Operation> shipment) { return Dispatch(std::move(shipment)); }),
+      shipper_(
+          [this](std::shared_ptr<Operation> shipment) { return Dispatch(std::move(shipment)); }),
       dispatcher_([this](int lane, const absl::Status& cause) { OnBreak(lane, cause); }) {}
 
 Client::~Client() { Fail(Closed()); }
@@ -130,8 +131,9 @@ absl::Status Client::Connect(const v1::Admission& admission) {
   std::vector<std::unique_ptr<Port>> ports;
   ports.reserve(devices.size());
   for (int lane = 0; lane < std::ssize(devices); ++lane) {
-    ports.push_back(std::make_unique<Port>(Port::Place{options_.rank, lane, wiring.workers_kind}, std::move(wiring.steps[lane]),
-                                           std::move(devices[lane]), Arena::Account(pinned, lane % pinned->pools())));
+    ports.push_back(std::make_unique<Port>(Port::Place{options_.rank, lane, wiring.workers_kind},
+                                           std::move(wiring.steps[lane]), std::move(devices[lane]),
+                                           Arena::Account(pinned, lane % pinned->pools())));
   }
   if (!ports.empty()) dispatcher_.Start(std::move(ports));
   const bool fuses =
@@ -152,10 +154,12 @@ void Client::OnBreak(int lane, const absl::Status& cause) {
                                                 options_.rank, " (", cause.message(), ")")));
 }
 
-absl::StatusOr<std::shared_ptr<const Route>> Client::SealParameters(
-    Rule rule, bool clips, std::vector<TensorSpec> tensors, bool ships) {
+absl::StatusOr<std::shared_ptr<const Route>> Client::SealParameters(Rule rule, bool clips,
+                                                                    std::vector<TensorSpec> tensors,
+                                                                    bool ships) {
   const absl::MutexLock lock(&seal_mutex_);
-  GW_ASSIGN(Route route, membership_->Seal({rule, ships || (clips && !solo_), std::move(tensors), lends_state()}));
+  GW_ASSIGN(Route route, membership_->Seal({rule, ships || (clips && !solo_), std::move(tensors),
+                                            lends_state()}));
   return std::make_shared<const Route>(std::move(route));
 }
 
@@ -196,12 +200,14 @@ absl::StatusOr<Handle> Client::Start(Action action, std::shared_ptr<const Route>
   return Dispatch(std::move(operation));
 }
 
-// Lanes that work in place queue behind the last producer. Any other work waits on the host.
+// Lanes that work in place queue behind the producer. Any other work waits for it on the host. Work
+// in the background keeps out of the trainer's stream, where a collective could be waiting for it.
 absl::StatusOr<Handle> Client::Dispatch(std::shared_ptr<Operation> operation) {
-  std::vector<uint64_t>& producers = operation->producers;
-  if (!producers.empty()) operation->proposal.local.cuda_stream = producers.back();
-  if (options_.device.kind == DeviceId::kCuda && (!in_place_ || producers.size() > 1)) {
-    for (const uint64_t cuda_stream : producers) {
+  if (operation->in_background()) {
+    GW_ASSIGN(operation->proposal.local.cuda_stream, device_->LastingQueue());
+  }
+  if (options_.device.kind == DeviceId::kCuda && (!in_place_ || operation->in_background())) {
+    for (const uint64_t cuda_stream : operation->producers) {
       GW_ASSIGN(operation->markers.emplace_back(), device_->Mark(cuda_stream));
     }
   }
@@ -275,7 +281,8 @@ Handle Client::ReadReport(std::shared_ptr<const Route> parameters) {
 }
 
 absl::StatusOr<std::vector<LentState>> Client::BorrowState(const Route& parameters) const {
-  if (!options_.local_worker) return absl::FailedPreconditionError("the state is in other processes");
+  if (!options_.local_worker)
+    return absl::FailedPreconditionError("the state is in other processes");
   return options_.local_worker->lend(job_, parameters.id);
 }
 

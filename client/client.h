@@ -64,7 +64,8 @@ class Client {
   // end; the others keep their state. Fails with ResourceExhausted if there is no room.
   // `ships` must be set, in every call, for the Shipper.
   absl::StatusOr<std::shared_ptr<const Route>> SealParameters(Rule rule, bool clips,
-                                                              std::vector<TensorSpec> tensors, bool ships = false);
+                                                              std::vector<TensorSpec> tensors,
+                                                              bool ships = false);
   Shipper& shipper() { return shipper_; }
 
   // These start when their Handle is waited for. Any rank may read without the others.

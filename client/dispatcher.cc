@@ -7,11 +7,10 @@ namespace {
 
 // Only the lead asks the driver, whose lock the trainer needs for every launch.
 Task AwaitInputs(Stream& stream, const Operation& operation) {
-  constexpr std::chrono::microseconds kPollInterval(50);
   for (const Marker& marker : operation.markers) {
     absl::StatusOr<bool> passed;
     co_await Until([&] {
-      if (stream.arming()) stream.WakeAt(Stream::Clock::now() + kPollInterval);
+      if (stream.arming()) stream.WakeAt(Stream::Clock::now() + kGpuPollInterval);
       return (passed = marker()).value_or(true);
     });
     GW_CO_TRY(passed.status());
@@ -58,7 +57,7 @@ Handle Dispatcher::Submit(std::shared_ptr<Operation> operation) {
       progress_.last = operation->proposal.Title();
     }
   }
-  if (operation->conclude) streams_[0]->Wake();  // Nobody may be about to wait for it.
+  if (operation->in_background()) streams_[0]->Wake();  // Nobody may be about to wait for it.
   return Handle(std::move(operation));
 }
 
@@ -79,9 +78,18 @@ std::shared_ptr<Operation> Dispatcher::Front() {
   return queue_.empty() ? nullptr : queue_.front();
 }
 
+bool Dispatcher::HasReadWaiting() {
+  const absl::MutexLock lock(&mutex_);
+  return !IsCollective(queue_.back()->proposal.action);
+}
+
 void Dispatcher::FinishFront(absl::Status outcome) {
   const absl::MutexLock lock(&mutex_);
   Operation& operation = *queue_.front();
+  if (operation.proposal.IsOptional() && absl::IsCancelled(outcome)) {
+    --progress_.started;
+    outcome = absl::OkStatus();
+  }
   if (outcome.ok() && operation.proposal.action == Action::kStep) ++progress_.steps;
   progress_.skips = std::max(progress_.skips, operation.verdict.skips);
   for (const Epilogue& epilogue : operation.epilogues) {
@@ -106,6 +114,12 @@ Task Dispatcher::Lead(std::unique_ptr<Port> port) {
 
 Task Dispatcher::RunAsLead(Port& port, Operation& operation) {
   GW_CO_TRY(co_await AwaitInputs(port.stream(), operation));
+  // One rank may read alone, so that must not queue behind shipments that the others may never
+  // join.
+  if (operation.proposal.IsOptional() && HasReadWaiting()) {
+    FinishFront(absl::CancelledError());
+    co_return absl::OkStatus();
+  }
   if (operation.prepare) operation.prepare(operation);
   operation.encoded_proposal = Encode(operation.proposal);
   GW_CO_TRY(co_await port.Propose(operation));

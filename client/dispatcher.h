@@ -45,6 +45,7 @@ class Dispatcher {
   Task RunAsLead(Port& port, Operation& operation);
   void EnlistFollowers(Operation& operation);
   std::shared_ptr<Operation> Front();
+  bool HasReadWaiting();
   void FinishFront(absl::Status outcome);
 
   const OnBreak on_break_;

@@ -13,8 +13,8 @@ namespace gradweld {
 
 // The result of an operation. The operation's tensors must stay valid until it is done, whatever
 // its outcome; from then on nothing touches them. A step on a GPU's own worker is done when it is
-// queued on the CUDA stream, and anything else when its results are there. A Handle that is not yet done must not
-// outlive its Client.
+// queued on the CUDA stream, and anything else when its results are there. A Handle that is not yet
+// done must not outlive its Client.
 class Handle {
  public:
   explicit Handle(std::shared_ptr<Completion> operation) : operation_(std::move(operation)) {}

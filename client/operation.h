@@ -52,6 +52,8 @@ class SquaresMeeting {
 
 // One of an optimizer's operations, as its Handle and the Tasks that carry it out share it.
 struct Operation final : Completion {
+  bool in_background() const { return proposal.action == Action::kShip || proposal.shipped; }
+
   void End(absl::Status outcome) {
     Finish(std::move(outcome));
     if (arrivals) arrivals->Close();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/telemetry/log.h"
 #include "common/transport/message.h"
 #include "common/transport/staged_link.h"
 
@@ -19,6 +20,19 @@ void Gather(const RouteSpec& spec, const std::vector<Part>& parts,
 }
 
 }  // namespace
+
+Task Port::Open() {
+  GW_CO_TRY(co_await link_.OpenAtRank(*device_, lanes_kind_, pinned_));
+  const bool could = lanes_kind_ == DeviceId::kCuda && device_->id().kind == DeviceId::kCuda &&
+                     link_.host().transport() == Transport::kSharedMemory;
+  if (could && link_.tensors().transport() != Transport::kCudaIpc) {
+    Log(rank_ == 0 ? Severity::kInfo : Severity::kDebug,
+        absl::StrCat("rank ", rank_, " feeds lane ", lane_,
+                     " through host memory: its worker has "
+                     "no room for CUDA IPC, or this GPU cannot reach that one"));
+  }
+  co_return absl::OkStatus();
+}
 
 Task Port::Propose(const Operation& operation) {
   if (ReadsGradients(operation.proposal.action) && link_.shares_queue()) {
@@ -56,7 +70,7 @@ Task Port::RunPhases(Operation& operation) {
       operation.arrivals->Decide(ruling);
     }
     GW_CO_TRY(co_await Both(Upload(operation, phase), Download(operation, phase)));
-    if (operation.proposal.action == Action::kShip) co_return absl::OkStatus();
+    if (operation.proposal.action == Action::kShip) co_return co_await AwaitSharedQueue();
     if (operation.proposal.action == Action::kMeasure) {
       GW_CO_TRY(co_await Receive(link_.tensors(), BytesOf(operation.outside_squares + lane_)));
       co_return co_await Flush(link_.tensors());
@@ -105,6 +119,17 @@ Task Port::Download(Operation& operation, Phase phase) {
   if (operation.arrivals) {
     co_await Until([&] { return NoteArrivals(*operation.arrivals, failure) || !failure.ok(); });
   }
+  co_return failure;
+}
+
+// The lane has only queued its reading of the gradients, and the trainer is about to free them.
+Task Port::AwaitSharedQueue() {
+  if (!link_.shares_queue()) co_return absl::OkStatus();
+  const absl::StatusOr<Ticket> ticket = device_->Signal();
+  absl::Status failure = ticket.status();
+  co_await Until([&] {
+    return !failure.ok() || HasPassed(*device_, *ticket, stream(), failure) || !failure.ok();
+  });
   co_return failure;
 }
 

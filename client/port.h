@@ -29,7 +29,7 @@ class Port {
         link_(std::move(link)) {}
 
   // Must come first.
-  Task Open() { return link_.OpenAtRank(*device_, lanes_kind_, pinned_); }
+  Task Open();
 
   Stream& stream() const { return link_.host().stream(); }
 
@@ -52,6 +52,7 @@ class Port {
   // Returns whether no chunk is still on its way there.
   bool NoteArrivals(Arrivals& arrivals, absl::Status& failure);
   Chunks ChunksOf(const Operation& operation) const;
+  Task AwaitSharedQueue();
   Task ExchangeSquares(Operation& operation);
   Task MoveState(Operation& operation);
 

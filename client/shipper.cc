@@ -118,7 +118,8 @@ void Shipper::Feed(Operation& step) {
     proposal.present[t] = passes_[t] > 0 && proposal.group_of[t] >= 0 ? 1 : 0;
     proposal.remeasure = proposal.remeasure || passes_[t] != proposal.present[t];
     // The last gradient of a backward pass is of the first weight that a forward pass needs.
-    proposal.turn.push_back(static_cast<int32_t>(std::min<uint64_t>(offered_ - latest_[t], 1 << 30)));
+    proposal.turn.push_back(
+        static_cast<int32_t>(std::min<uint64_t>(offered_ - latest_[t], 1 << 30)));
   }
   step.arrivals.emplace(step.route->spec, proposal.present);
   step.conclude = [this](const Operation& /*step*/) {

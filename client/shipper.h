@@ -20,15 +20,15 @@ class Shipper {
 
   explicit Shipper(Submit submit) : submit_(std::move(submit)) {}
 
-  // Takes a gradient that `cuda_stream` produces, and gives it a number. It must stay as it is until
-  // TakeShipped returns that, or the Client has left. Bucket() must follow.
+  // Takes a gradient that `cuda_stream` produces, and gives it a number. It must stay as it is
+  // until TakeShipped returns that, or the Client has left. Bucket() must follow.
   uint64_t Offer(std::shared_ptr<const Route> route, int tensor, std::byte* gradient,
                  uint64_t cuda_stream);
-  // Starts a shipment if enough has been offered, or with `all` if anything has. Fails if an earlier
-  // one did, whose gradients then stay on offer.
+  // Starts a shipment if enough has been offered, or with `all` if anything has. Fails if an
+  // earlier one did, whose gradients then stay on offer.
   absl::Status Bucket(bool all = false);
-  // Starts one in which this rank has no more to come. Before any other collective operation, repeat
-  // it until its verdict is settled.
+  // Starts one in which this rank has no more to come. Before any other collective operation,
+  // repeat it until its verdict is settled.
   absl::StatusOr<Handle> Settle(std::shared_ptr<const Route> route);
 
   std::vector<uint64_t> TakeShipped();

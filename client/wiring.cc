@@ -21,18 +21,20 @@ LinkSizes BulkSizes(const ClientOptions& options, const Topology& topology) {
 LinkSizes StepSizes(const ClientOptions& options, const v1::WorkerInfo& worker,
                     Transport transport) {
   if (options.link_sizes) return *options.link_sizes;
-  if (const char* tune = std::getenv("GW_TUNE_WINDOW")) return {.window = std::atol(tune) << 10, .ring = std::atol(tune) << 11};
-  // A copy to or from a GPU takes microseconds to start, so it must be long.
-  if (options.device.kind == DeviceId::kCuda || worker.device_kind() == v1::DEVICE_KIND_CUDA) {
-    return {.window = 4 << 20, .ring = 8 << 20};
-  }
+  if (const char* tune = std::getenv("GW_TUNE_WINDOW"))
+    return {.window = std::atol(tune) << 10, .ring = std::atol(tune) << 11};
+  // A copy to or from a GPU takes microseconds to start, so it must be long. But a CPU's lanes are
+  // quicker while all of their chunks fit the last cache.
+  if (worker.device_kind() == v1::DEVICE_KIND_CUDA) return {.window = 4 << 20, .ring = 8 << 20};
+  if (options.device.kind == DeviceId::kCuda) return {.window = 2 << 20, .ring = 4 << 20};
   // System calls cost more than cache misses.
   if (transport == Transport::kTcp) return {.window = 1 << 20, .ring = 2 << 20};
   // Rings stay in the cache. A daemon takes turns on the trainers' cores, and needs longer turns.
   return {.window = 256 << 10, .ring = options.local_worker ? 512 << 10 : 1 << 20};
 }
 
-absl::StatusOr<std::unique_ptr<Link>> OpenLocal(LinkHost& host, const LinkRequest& request, int64_t window) {
+absl::StatusOr<std::unique_ptr<Link>> OpenLocal(LinkHost& host, const LinkRequest& request,
+                                                int64_t window) {
   std::unique_ptr<Link> ours;
   GW_TRY(host.Accept(request, [&](Stream& stream) {
     auto [a, b] = MakeInProcessLinks(stream, window);
@@ -66,8 +68,9 @@ absl::StatusOr<std::unique_ptr<Link>> Open(const ClientOptions& options,
   return dial(Transport::kTcp);
 }
 
-const char* Explain(Transport transport, bool forced) {
+const char* Explain(Transport transport, bool forced, bool among_gpus) {
   if (transport == Transport::kInProcess) return "in-process (it is embedded here)";
+  if (transport == Transport::kSharedMemory && among_gpus) return "over CUDA IPC (same host)";
   if (transport == Transport::kSharedMemory) return "over shared memory (same host)";
   return forced ? "over TCP (GRADWELD_TRANSPORT=tcp)"
                 : "over TCP (another host or network namespace)";
@@ -103,9 +106,11 @@ Wiring Wire(const ClientOptions& options, const v1::Admission& admission, const 
     if (!wiring.status.ok()) return wiring;
     ++workers[wiring.bulk.back()->transport()];
   }
+  const bool among_gpus =
+      options.device.kind == DeviceId::kCuda && wiring.workers_kind == DeviceId::kCuda;
   wiring.summary = absl::StrJoin(workers, ", ", [&](std::string* out, const auto& entry) {
     absl::StrAppend(out, entry.second, entry.second == 1 ? " worker " : " workers ",
-                    Explain(entry.first, options.force_tcp));
+                    Explain(entry.first, options.force_tcp, among_gpus));
   });
   return wiring;
 }

@@ -82,7 +82,8 @@ absl::Status Session::Start() {
   }
   share_ = ShareOf(ranks, options_.rank, HostCpus().quota);
   const bool on_gpu = options_.device.kind == DeviceId::kCuda && !options_.offload;
-  // A step waits for its slowest lane, so none should share a core with the thread that feeds a GPU.
+  // A step waits for its slowest lane, so none should share a core with the thread that feeds a
+  // GPU.
   const bool spares_core = options_.device.kind == DeviceId::kCuda && share_.threads >= 8;
   const int threads =
       on_gpu ? 1 : options_.settings.threads.value_or(share_.threads - (spares_core ? 1 : 0));
@@ -192,7 +193,8 @@ absl::StatusOr<std::string> Session::Join(const std::string& job, const std::str
         !share_.oversubscribed && !options.force_tcp) {
       options.chunk_bytes = kChunkBytesAmongMany;
     }
-    options.local_worker = {worker_->info().incarnation(), &worker_->link_host(), std::bind_front(&Engine::Lend, &worker_->engine())};
+    options.local_worker = {worker_->info().incarnation(), &worker_->link_host(),
+                            std::bind_front(&Engine::Lend, &worker_->engine())};
   }
   GW_ASSIGN(client_, Client::Create(std::move(options), streams_));
   return "";

@@ -101,7 +101,8 @@ Task BulkPort::Run(Link& link, bool lane_is_on_gpu, std::optional<DeviceId> gpu)
   }
   ipc_ = ipc ? ipc->berths.get() : nullptr;
   ipc_device_ = gpu.value_or(DeviceId());
-  co_return co_await Both(Work(link, uploads_, &BulkPort::Upload), Work(link, downloads_, &BulkPort::Download));
+  co_return co_await Both(Work(link, uploads_, &BulkPort::Upload),
+                          Work(link, downloads_, &BulkPort::Download));
 }
 
 Task BulkPort::Work(Link& link, Queue& queue, Move move) {

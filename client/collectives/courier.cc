@@ -16,7 +16,6 @@ using Clock = Stream::Clock;
 constexpr std::chrono::microseconds kLingerTime(500);
 // One that takes longer than that gets a thread at once.
 constexpr int64_t kLeastLongBytes = 4 << 20;
-constexpr std::chrono::microseconds kGpuPollInterval(50);
 constexpr std::chrono::seconds kPollingIsWaitingAfter(2);
 // The lead does the work of an inline operation for every rank, so it must be the smaller the more
 // ranks there are. One that nobody waits for yet is better off in a group, unless it is tiny.
@@ -43,8 +42,8 @@ void CollectiveOperation::Polled() {
   }
 }
 
-void Courier::Start(Topology topology, bool fuses, std::optional<DeviceId> gpu, std::unique_ptr<Link> control,
-                    std::vector<std::unique_ptr<Link>> bulk) {
+void Courier::Start(Topology topology, bool fuses, std::optional<DeviceId> gpu,
+                    std::unique_ptr<Link> control, std::vector<std::unique_ptr<Link>> bulk) {
   stream_ = &control->stream();
   routes_.emplace(std::move(topology));
   fuses_ = fuses;

@@ -31,8 +31,8 @@ class Courier {
   Courier(int rank, OnBreak on_break) : rank_(rank), on_break_(std::move(on_break)) {}
 
   // Call once, before anything is submitted, with a bulk Link for each lane.
-  void Start(Topology topology, bool fuses, std::optional<DeviceId> gpu, std::unique_ptr<Link> control,
-             std::vector<std::unique_ptr<Link>> bulk);
+  void Start(Topology topology, bool fuses, std::optional<DeviceId> gpu,
+             std::unique_ptr<Link> control, std::vector<std::unique_ptr<Link>> bulk);
 
   Handle Submit(CollectiveRequest request, absl::Duration timeout);
   // Done when the collectives submitted so far are, other than sends and recvs.

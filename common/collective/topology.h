@@ -29,7 +29,7 @@ struct Topology {
   std::vector<int> host_of_rank;  // Hosts are numbered in the order of their first ranks.
   std::vector<Worker> workers;
   int64_t chunk_bytes = 128 << 10;  // The most that crosses a Link at a time.
-  bool on_gpus = false;  // The workers are GPU daemons, and reduce there.
+  bool on_gpus = false;             // The workers are GPU daemons, and reduce there.
 };
 
 }  // namespace gradweld

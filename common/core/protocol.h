@@ -98,11 +98,15 @@ struct Proposal {
   std::vector<int64_t> steps;  // Each tensor's step count.
   uint64_t checksum = 0;       // Of the state.
 
+  // A shipment that its rank does not wait for. If the others do not join it soon it is refused as
+  // Cancelled, and its gradients go with a later one.
+  bool IsOptional() const { return action == Action::kShip && !waits; }
   std::string Title() const;
   bool Valid() const { return action <= Action::kReadReport; }
   void Fields(auto& archive) {
-    archive(action, name, route, local, present, note, passes, waits, shipped, remeasure, scaled, turn, idle, clips, measured, max_grad_norm, groups,
-            group_of, samples, edited, loss_scale, found_inf, steps, checksum);
+    archive(action, name, route, local, present, note, passes, waits, shipped, remeasure, scaled,
+            turn, idle, clips, measured, max_grad_norm, groups, group_of, samples, edited,
+            loss_scale, found_inf, steps, checksum);
   }
 };
 
@@ -146,8 +150,8 @@ struct Verdict {
   uint64_t skips = 0;              // which also says how many steps have been skipped.
 
   void Fields(auto& archive) {
-    archive(code, refusal, source, chunk_elements, active, turn, settled, phases, clips, audit, notes, steps,
-            report, skips);
+    archive(code, refusal, source, chunk_elements, active, turn, settled, phases, clips, audit,
+            notes, steps, report, skips);
   }
 };
 

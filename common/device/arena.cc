@@ -30,13 +30,13 @@ double PoolStats::fragmentation() const {
 double PoolStats::pressure() const { return Ratio(allocated_bytes, size); }
 
 Arena::Backing Arena::Backing::Of(const std::shared_ptr<Device>& device) {
-  return {device->id().kind == DeviceId::kCpu ? "host" : "device", device->id(),
+  return {device->id().kind == DeviceId::kCpu ? "host" : "device",
           [device](int64_t size) { return device->Allocate(size); },
           [device](std::byte* data, int64_t size) { return device->ZeroNow(data, size); }};
 }
 
 Arena::Backing Arena::Backing::StagingOf(const std::shared_ptr<Device>& device) {
-  return {"pinned", DeviceId(), [device](int64_t size) { return device->AllocateStaging(size); },
+  return {"pinned", [device](int64_t size) { return device->AllocateStaging(size); },
           [](std::byte* data, int64_t size) {
             std::memset(data, 0, size);
             return absl::OkStatus();
@@ -117,9 +117,9 @@ absl::StatusOr<Arena::Place> Arena::Grow(int pool, int64_t size) {
                         " memory, with ", FormatExactBytes(allocated_), " in use");
   };
   if (size > budget_ - reserved_) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat(needs(), ", but the budget (--memory) has ",
-                     FormatExactBytes(budget_ - reserved_), " left in one piece"));
+    return absl::ResourceExhaustedError(absl::StrCat(needs(), ", but the budget (--memory) has ",
+                                                     FormatExactBytes(budget_ - reserved_),
+                                                     " left in one piece"));
   }
   const absl::StatusOr<Buffer> segment = backing_.allocate(size);
   if (!segment.ok()) return Annotate(needs(), segment.status());
@@ -257,7 +257,7 @@ PoolStats Arena::Total() {
     total.cached_bytes += pool.cached_bytes;
     total.allocated_blocks += pool.allocated_blocks;
     total.free_blocks += pool.free_blocks;
-    total.largest_free_block = std::max(total.largest_free_block, pool.largest_free_block);
+    total.largest_free_block += pool.largest_free_block;
     total.system_allocations += pool.system_allocations;
   }
   const absl::MutexLock lock(&mutex_);

@@ -34,7 +34,7 @@ struct PoolStats {
   int64_t cached_bytes = 0;  // In free blocks.
   int64_t allocated_blocks = 0;
   int64_t free_blocks = 0;
-  int64_t largest_free_block = 0;
+  int64_t largest_free_block = 0;  // For all pools together, the sum of theirs.
   int64_t peak_bytes = 0;
   int64_t system_allocations = 0;
 };
@@ -48,8 +48,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
     static Backing Of(const std::shared_ptr<Device>& device);
     static Backing StagingOf(const std::shared_ptr<Device>& device);
 
-    std::string name;                                          // "host", "pinned" or "device".
-    DeviceId device;
+    std::string name;                                         // "host", "pinned" or "device".
     std::function<absl::StatusOr<Buffer>(int64_t)> allocate;  // Zeroed.
     std::function<absl::Status(std::byte*, int64_t)> zero;
   };
@@ -87,7 +86,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
     std::shared_ptr<Books> books_;
   };
 
-  // A pool keeps free segments while it is within its size. It may grow past that, up to the budget.
+  // A pool keeps free segments while it is within its size. It may grow past that, up to the
+  // budget.
   Arena(Backing backing, int64_t budget, const std::vector<int64_t>& sizes);
   // With an equal share of the budget for each pool.
   static std::shared_ptr<Arena> Shared(Backing backing, int64_t budget, int pools);
@@ -96,7 +96,6 @@ class Arena : public std::enable_shared_from_this<Arena> {
   void Trim();
 
   const std::string& name() const { return backing_.name; }
-  DeviceId device() const { return backing_.device; }
   int64_t budget() const { return budget_; }
   int pools() const { return pool_count_; }
   std::vector<PoolStats> Stats();

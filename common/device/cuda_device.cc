@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 
 #include "absl/cleanup/cleanup.h"
 #include "common/core/text.h"
@@ -167,10 +169,20 @@ absl::Status CudaDevice::StepAside() {
   cudaStream_t created = nullptr;
   const char* const doing = "making a stream";
   GW_TRY(CudaStatus(cudaDeviceGetStreamPriorityRange(&least, &greatest), doing));
-  GW_TRY(CudaStatus(cudaStreamCreateWithPriority(&created, cudaStreamNonBlocking, greatest), doing));
+  GW_TRY(
+      CudaStatus(cudaStreamCreateWithPriority(&created, cudaStreamNonBlocking, greatest), doing));
   own_stream_ = OwnStream(created, index_);
   stream_ = created;
   return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> CudaDevice::LastingQueue() {
+  static std::mutex mutex;
+  static auto* const keepers = new std::map<int, CudaDevice>;
+  const std::lock_guard lock(mutex);
+  CudaDevice& keeper = keepers->try_emplace(index_, index_).first->second;
+  if (keeper.stream() == nullptr) GW_TRY(keeper.StepAside());
+  return reinterpret_cast<uintptr_t>(keeper.stream());
 }
 
 absl::StatusOr<Marker> CudaDevice::Mark(uint64_t cuda_stream) const {

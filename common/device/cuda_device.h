@@ -41,6 +41,7 @@ class CudaDevice final : public Device {
   absl::StatusOr<Buffer> Import(const std::string& name, int64_t size) override;
   absl::Status Adopt(uint64_t cuda_stream) override;
   absl::Status StepAside() override;
+  absl::StatusOr<uint64_t> LastingQueue() override;
   absl::StatusOr<Marker> Mark(uint64_t cuda_stream) const override;
   absl::StatusOr<Marker> MarkOwn() const override;
   absl::StatusOr<Ticket> Signal() override;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -34,6 +35,9 @@ struct MemoryInfo {
 // Says, without waiting, whether a device has got to a point in a queue.
 using Marker = std::function<absl::StatusOr<bool>()>;
 
+// How often a Stream with nothing else to do looks at a Marker or a Ticket.
+inline constexpr std::chrono::microseconds kGpuPollInterval(50);
+
 // A point in a Device's own queue. Later ones are greater.
 using Ticket = uint64_t;
 
@@ -53,7 +57,8 @@ class Device {
   virtual absl::StatusOr<Buffer> Allocate(int64_t size) = 0;
   // Likewise for one operation: it is not zeroed, and freeing it waits for nothing.
   virtual absl::StatusOr<Buffer> AllocateBriefly(int64_t size) = 0;
-  // Zeroed host memory that the device copies to and from at full speed, and that its kernels can write.
+  // Zeroed host memory that the device copies to and from at full speed, and that its kernels can
+  // write.
   virtual absl::StatusOr<Buffer> AllocateStaging(int64_t size) = 0;
   // Makes other host memory like that, for as long as the result lives.
   virtual absl::StatusOr<Buffer> Pin(Bytes memory) = 0;
@@ -70,6 +75,8 @@ class Device {
   virtual absl::Status Adopt(uint64_t cuda_stream) = 0;
   // Queues later work on a CUDA stream of its own, which waits for no other.
   virtual absl::Status StepAside() = 0;
+  // A CUDA stream that is not the trainer's, and lasts as long as the process.
+  virtual absl::StatusOr<uint64_t> LastingQueue() { return 0; }
   // Marks the end of what is now queued on a caller's CUDA stream. Thread-safe.
   virtual absl::StatusOr<Marker> Mark(uint64_t cuda_stream) const = 0;
   // Likewise for its own queue.
@@ -95,7 +102,9 @@ class Device {
   }
 
  private:
-  static absl::Status NotShared() { return absl::UnimplementedError("only a GPU's memory is shared"); }
+  static absl::Status NotShared() {
+    return absl::UnimplementedError("only a GPU's memory is shared");
+  }
 };
 
 // Zeroed host memory on huge pages, which costs nothing until it is touched and is not inherited

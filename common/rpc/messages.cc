@@ -63,7 +63,9 @@ absl::StatusOr<RouteSpec> FromProto(const v1::RouteSpec& spec) {
   };
   if (!v1::Rule_IsValid(spec.rule())) return absl::InvalidArgumentError("unknown update rule");
   if (std::cmp_greater(spec.tensors_size(), kMaxTensors)) return too_large();
-  RouteSpec result{.rule = static_cast<Rule>(spec.rule()), .keeps_sum = spec.keeps_sum(), .whole_planes = spec.whole_planes()};
+  RouteSpec result{.rule = static_cast<Rule>(spec.rule()),
+                   .keeps_sum = spec.keeps_sum(),
+                   .whole_planes = spec.whole_planes()};
   double elements = 0;
   for (const v1::TensorSpec& tensor : spec.tensors()) {
     bool valid = v1::DType_IsValid(tensor.dtype()) &&

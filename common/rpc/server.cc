@@ -258,8 +258,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::ForCoordinator(const Optio
   return GrpcServer::Start(options, std::make_unique<CoordinatorService>(options.token, handler));
 }
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::ForWorker(
-    const Options& options, WorkerHandler handler) {
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::ForWorker(const Options& options,
+                                                                WorkerHandler handler) {
   return GrpcServer::Start(options,
                            std::make_unique<WorkerService>(options.token, std::move(handler)));
 }

@@ -61,8 +61,8 @@ class RpcServer {
 
   static absl::StatusOr<std::unique_ptr<RpcServer>> ForCoordinator(const Options& options,
                                                                    CoordinatorHandler& handler);
-  static absl::StatusOr<std::unique_ptr<RpcServer>> ForWorker(
-      const Options& options, WorkerHandler handler);
+  static absl::StatusOr<std::unique_ptr<RpcServer>> ForWorker(const Options& options,
+                                                              WorkerHandler handler);
 
   // Gives open calls a moment to finish, then cancels them.
   virtual ~RpcServer() = default;

@@ -9,8 +9,7 @@ namespace {
 
 class InProcessLink final : public Link {
  public:
-  InProcessLink(Stream& stream, int64_t window)
-      : Link(stream, Transport::kInProcess, window) {}
+  InProcessLink(Stream& stream, int64_t window) : Link(stream, Transport::kInProcess, window) {}
 
   ~InProcessLink() override {
     if (peer_ == nullptr) return;
@@ -69,7 +68,8 @@ class InProcessLink final : public Link {
 
 }  // namespace
 
-std::pair<std::unique_ptr<Link>, std::unique_ptr<Link>> MakeInProcessLinks(Stream& stream, int64_t window) {
+std::pair<std::unique_ptr<Link>, std::unique_ptr<Link>> MakeInProcessLinks(Stream& stream,
+                                                                           int64_t window) {
   auto a = std::make_unique<InProcessLink>(stream, window);
   auto b = std::make_unique<InProcessLink>(stream, window);
   a->Connect(b.get());

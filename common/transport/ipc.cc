@@ -12,6 +12,7 @@ struct Terms {
   std::string memory;
   int64_t scale = 0;
 
+  bool Valid() const { return memory.empty() || (scale >= 1 && scale <= kMostIpcScale); }
   void Fields(auto& archive) { archive(wanted, memory, scale); }
 };
 
@@ -42,7 +43,7 @@ Task RequestIpc(Link& link, Device* gpu, std::optional<Staging>* staging) {
   GW_CO_TRY(co_await Say(link, terms));
   if (gpu == nullptr) co_return absl::OkStatus();
   GW_CO_TRY(co_await ReceiveDecoded(link, &terms));
-  if (!terms.wanted) co_return absl::OkStatus();
+  if (terms.memory.empty()) co_return absl::OkStatus();
   const absl::StatusOr<Buffer> memory = gpu->Import(terms.memory, BytesFor(link, terms.scale));
   terms.wanted = memory.ok();
   if (memory.ok()) staging->emplace(StagingIn(*memory, link, terms.scale, 0));

@@ -1,7 +1,7 @@
 #pragma once
 
-// The start of a Link over shared memory to a lane on a GPU. If the rank has a GPU too, and can open
-// the lane's memory, tensors then cross in that, and the rings only keep count of them.
+// The start of a Link over shared memory to a lane on a GPU. If the rank has a GPU too, and can
+// open the lane's memory, tensors then cross in that, and the rings only keep count of them.
 
 #include <optional>
 
@@ -9,6 +9,9 @@
 #include "common/transport/staged_link.h"
 
 namespace gradweld {
+
+// Two processes take turns on a GPU, and each turn costs, so transfers between them are large.
+inline constexpr int64_t kMostIpcScale = 8;
 
 // `gpu` may be null. These leave `staging` empty if CUDA IPC is not to be used.
 Task RequestIpc(Link& link, Device* gpu, std::optional<Staging>* staging);

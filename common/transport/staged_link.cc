@@ -6,8 +6,6 @@
 namespace gradweld {
 namespace {
 
-constexpr std::chrono::microseconds kPollInterval(50);
-
 // Leaves out pieces that are already in place.
 absl::Status CopyPieces(Device& device, Pieces to, Pieces from, std::vector<CopyRow>& rows) {
   rows.clear();
@@ -29,14 +27,13 @@ class StagedLink final : public Link {
 
   // Queued copies must not outlive the caller's tensors or the Berths.
   ~StagedLink() override {
-    if (in_use_) device_.Synchronize().IgnoreError();
+    if (lent_ || !outgoing_.empty() || !incoming_.empty()) device_.Synchronize().IgnoreError();
   }
 
   bool TrySend(Pieces pieces) override {
     Pump();
     views_.assign(pieces.begin(), pieces.end());
     if (!Forward(staging_.berths->TryReserve(views_))) return false;
-    if (static const bool skip = std::getenv("GW_TUNE_NODOWN") != nullptr; skip && std::getenv("GW_NOW")) pieces = views_;
     const std::optional<Ticket> filled = Queued(CopyPieces(device_, views_, pieces, rows_));
     if (filled) outgoing_.push_back({*filled, views_});
     return filled.has_value();
@@ -50,20 +47,19 @@ class StagedLink final : public Link {
   bool TryBorrow(std::span<Bytes> views) override {
     if (!Take(views)) return false;
     std::byte* const landing = staging_.landing.data();
-    if (landing == nullptr) return true;
+    if (landing == nullptr) return lent_ = true;
     const absl::Status copied = device_.Copy(landing, views[0].data(), PackedSize(views));
     Pack(views, landing);
     return Read(copied);
   }
 
   void Release() override {
-    if (staging_.landing.data() == nullptr) Read(absl::OkStatus());
+    if (std::exchange(lent_, false)) Read(absl::OkStatus());
   }
 
   bool TryFlush() override {
     Pump();
-    in_use_ = !outgoing_.empty() || !incoming_.empty();
-    return Forward(!in_use_);
+    return Forward(outgoing_.empty() && incoming_.empty());
   }
 
   int64_t buffer_bytes() const override { return inner_.buffer_bytes() + staging_.buffer_bytes; }
@@ -78,15 +74,13 @@ class StagedLink final : public Link {
 
   bool Take(std::span<Bytes> views) {
     Pump();
-    const bool taken = Forward(staging_.berths->TryTake(views));
-    in_use_ = in_use_ || taken;
-    return taken;
+    return Forward(staging_.berths->TryTake(views));
   }
 
   std::optional<Ticket> Queued(const absl::Status& work) {
-    in_use_ = true;
     const absl::StatusOr<Ticket> ticket = work.ok() ? device_.Signal() : work;
     if (ticket.ok()) return *ticket;
+    device_.Synchronize().IgnoreError();
     Fail(ticket.status());
     return std::nullopt;
   }
@@ -99,7 +93,9 @@ class StagedLink final : public Link {
 
   void Pump() {
     absl::Status failure;
-    const auto passed = [&](Ticket ticket) { return HasPassed(device_, ticket, stream(), failure); };
+    const auto passed = [&](Ticket ticket) {
+      return HasPassed(device_, ticket, stream(), failure);
+    };
     while (!outgoing_.empty() && passed(outgoing_.front().filled) &&
            staging_.berths->TryPost(outgoing_.front().views)) {
       outgoing_.pop_front();
@@ -118,7 +114,7 @@ class StagedLink final : public Link {
   const Staging staging_;
   std::deque<Outgoing> outgoing_;
   std::deque<Ticket> incoming_;
-  bool in_use_ = false;
+  bool lent_ = false;  // A Berth, to a borrower.
   std::vector<Bytes> views_;
   std::vector<CopyRow> rows_;
 };
@@ -155,7 +151,7 @@ bool HasPassed(Device& device, Ticket ticket, Stream& stream, absl::Status& fail
   if (device.Passed(ticket)) return true;
   if (stream.arming()) {
     failure.Update(device.Health());
-    stream.WakeAt(Stream::Clock::now() + kPollInterval);
+    stream.WakeAt(Stream::Clock::now() + kGpuPollInterval);
   }
   return false;
 }

@@ -15,7 +15,8 @@ struct Staging {
   Transport transport;
   int64_t window;
   int64_t buffer_bytes = 0;
-  // Device memory of one window, for an end that borrows. Without it the Berths themselves are lent.
+  // Device memory of one window, for an end that borrows. Without it the Berths themselves are
+  // lent.
   Buffer landing;
 };
 

@@ -24,6 +24,10 @@ class TensorLink {
   // Whether both ends must queue their work on one CUDA stream.
   bool shares_queue() const { return shares_queue_; }
 
+  void Pump() const {
+    if (staged_) staged_->TryFlush();
+  }
+
   void MoveTo(Stream& stream) const {
     host().MoveTo(stream);
     if (staged_) staged_->MoveTo(stream);

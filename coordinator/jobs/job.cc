@@ -73,10 +73,10 @@ absl::Status Job::Open(absl::Time now) {
       AssignWorkers(cluster_.workers, offload_ ? v1::DEVICE_KIND_CPU : device_kind_, offload_);
   if (assignments.empty()) {
     if (now - waiting_since_ < kWorkerPatience) return absl::OkStatus();
-    return absl::FailedPreconditionError(absl::StrCat(
-        "the coordinator has no ", cluster_.workers.empty() ? "" : "healthy ",
-        offload_ ? "CPU workers to offload to" : "workers",
-        ". Start one with `gradweld worker --coordinator ADDRESS`."));
+    return absl::FailedPreconditionError(
+        absl::StrCat("the coordinator has no ", cluster_.workers.empty() ? "" : "healthy ",
+                     offload_ ? "CPU workers to offload to" : "workers",
+                     ". Start one with `gradweld worker --coordinator ADDRESS`."));
   }
   routes_.emplace(id_, std::move(assignments), cluster_);
   const v1::Topology topology = Survey();

@@ -18,7 +18,8 @@ int64_t WorkerRecord::Room() const {
   return std::max<int64_t>(budget - std::min(budget / 16, kMostWorkingBytes) - reserved_bytes, 0);
 }
 
-std::vector<Assignment> AssignWorkers(const WorkerPool& pool, v1::DeviceKind preferred, bool required) {
+std::vector<Assignment> AssignWorkers(const WorkerPool& pool, v1::DeviceKind preferred,
+                                      bool required) {
   const auto is_preferred = [&](const auto& entry) {
     return entry.second.healthy() && entry.second.info.device_kind() == preferred;
   };
@@ -26,8 +27,8 @@ std::vector<Assignment> AssignWorkers(const WorkerPool& pool, v1::DeviceKind pre
   std::vector<Assignment> assignments;
   for (const auto& entry : pool) {
     if (entry.second.healthy() && is_preferred(entry) == any_preferred) {
-assignments.push_back({.worker = entry.first});
-}
+      assignments.push_back({.worker = entry.first});
+    }
   }
   int next_lane = 0;
   for (Assignment& assignment : assignments) {

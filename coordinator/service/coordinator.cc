@@ -115,8 +115,8 @@ std::vector<Metric> Coordinator::Metrics() {
     metrics.push_back({"gradweld_job_steps_total", "Optimizer steps that the job has finished.",
                        job.steps(), labels});
     metrics.push_back({"gradweld_job_skipped_steps_total",
-                       "Steps skipped because the gradient was not finite.",
-                       job.skipped_steps(), labels});
+                       "Steps skipped because the gradient was not finite.", job.skipped_steps(),
+                       labels});
     metrics.push_back({"gradweld_job_state_bytes", "Worker memory reserved for the job.",
                        job.state_bytes(), labels});
     for (const auto& [collective, counters] : job.fusion().collectives()) {

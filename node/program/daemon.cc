@@ -88,8 +88,9 @@ absl::StatusOr<Resources> ResolveResources(const ResourceFlags& flags, int worke
   GW_ASSIGN(const MemoryInfo memory, device->Memory());
   const int streams = id.kind == DeviceId::kCuda ? 1 : std::max(1, HostCpus().Cores() / workers);
   Resources resources{.device = id,
-                   .memory_bytes = flags.memory > 0 ? flags.memory : memory.total / workers,
-                   .streams = flags.streams > 0 ? flags.streams : streams, .pool_bytes = flags.pool_sizes};
+                      .memory_bytes = flags.memory > 0 ? flags.memory : memory.total / workers,
+                      .streams = flags.streams > 0 ? flags.streams : streams,
+                      .pool_bytes = flags.pool_sizes};
   const absl::StatusOr<StreamPolicy> policy = ParseStreamPolicy(flags.stream_policy);
   GW_TRY(Annotate("--stream-policy", policy.status()));
   resources.policy = *policy;

@@ -45,8 +45,9 @@ CLI::Option* TakesSizes(CLI::Option* option) {
 
 void AddResources(CLI::App& app, ResourceFlags& flags) {
   Add(app, "--device", flags.device, "cpu|cuda:N", "Where a worker keeps state and computes");
-  TakesSizes(Add(app, "--memory", flags.memory, "SIZE",
-                 "The budget of a worker's pools, such as 64GiB; by default its share of the device"));
+  TakesSizes(
+      Add(app, "--memory", flags.memory, "SIZE",
+          "The budget of a worker's pools, such as 64GiB; by default its share of the device"));
   Add(app, "--streams", flags.streams, "N", "A worker's threads; by default its share of the cores")
       ->check(CLI::Range(1, 1024).description(""));
   TakesSizes(Add(app, "--pool-size", flags.pool_sizes, "SIZE[,...]",
@@ -61,11 +62,14 @@ void AddStreams(CLI::App& app, StreamsFlags& flags) {
   AddAddress(app, flags.coordinator);
   Add(app, "--worker", flags.worker, "ID", "Only this worker");
   Add(app, "--find", flags.find, "OPERATION", "Show only this operation's assignment");
-  Add(app, "--pin", flags.pin, "OPERATION=STREAM", "Move an operation to a stream, for good");
-  Add(app, "--unassign", flags.unassign, "OPERATION", "Let it get a stream anew when it next runs");
-  FromEnvironment(app.add_flag("--clear", flags.clear, "Unassign all operations"));
-  FromEnvironment(app.add_flag("--rebalance", flags.rebalance,
-                               "Move operations from crowded streams to light ones"));
+  // A stray variable must not turn a report into a change.
+  app.add_option("--pin", flags.pin, "Move an operation to a stream, for good")
+      ->type_name("OPERATION=STREAM");
+  app.add_option("--unassign", flags.unassign, "Let it get a stream anew when it next runs")
+      ->type_name("OPERATION");
+  app.add_flag("--clear", flags.clear, "Unassign all operations");
+  app.add_flag("--rebalance", flags.rebalance,
+               "Move operations from crowded streams to light ones");
   Add(app, "--tolerance", flags.tolerance, "FRACTION",
       "How far from the mean a load may be, and still be called balanced");
   FromEnvironment(app.add_flag("--json", flags.json, "Print JSON"));

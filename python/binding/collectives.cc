@@ -82,7 +82,8 @@ class TensorReader {
       } catch (const std::exception&) {
         if (!TensorView::IsTorchs(object)) throw;
         request_.defect =
-            "a tensor is not plain data on the CPU or a GPU: it may be sparse, meta, a DTensor, or a "
+            "a tensor is not plain data on the CPU or a GPU: it may be sparse, meta, a DTensor, or "
+            "a "
             "gradient that overlap has shipped";
       }
     }

@@ -1,5 +1,6 @@
 #include "python/binding/optimizer.h"
 
+#include <malloc.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -25,7 +26,8 @@ nb::object TensorOver(const Buffer& buffer) {
   if (buffer.size() == 0) return nb::none();
   const nb::capsule owner(new Buffer(buffer),
                           [](void* own) noexcept { delete static_cast<Buffer*>(own); });
-  return nb::ndarray<nb::pytorch, uint8_t>(buffer.data(), {static_cast<size_t>(buffer.size())}, owner)
+  return nb::ndarray<nb::pytorch, uint8_t>(buffer.data(), {static_cast<size_t>(buffer.size())},
+                                           owner)
       .cast();
 }
 
@@ -36,7 +38,7 @@ class ParameterTable {
       : session_(session),
         rule_(rule == "sgd" ? Rule::kSgd : Rule::kAdam),
         reader_(session.client()->options()),
- overlap_(session) {}
+        overlap_(session) {}
 
   int MomentsFor(const nb::dict& group) const { return MomentsNeeded(rule_, OptionsOf(group)); }
 
@@ -73,8 +75,8 @@ class ParameterTable {
     }
   }
 
-  // From now on steps take shipped gradients, and go on in the background. Every rank must call it.
-  void StartOverlap() { overlaps_ = true; }
+  // Whether steps take shipped gradients, and go on in the background. The same on every rank.
+  void set_overlaps(bool overlaps) { overlaps_ = overlaps; }
   bool overlaps() const { return overlaps_; }
 
   // Whether Step would go ahead.
@@ -292,9 +294,8 @@ void DefineOptimizer(nb::module_& module) {
       .def_prop_ro("steps", &ParameterTable::steps)
       .def_prop_ro("skips", &ParameterTable::skips)
       .def_prop_ro("can_ship", &ParameterTable::can_ship)
-      .def_prop_ro("overlaps", &ParameterTable::overlaps)
+      .def_prop_rw("overlaps", &ParameterTable::overlaps, &ParameterTable::set_overlaps)
       .def_prop_ro("lends_state", &ParameterTable::lends_state)
-      .def("start_overlap", &ParameterTable::StartOverlap)
       .def("fits", &ParameterTable::Fits)
       .def("offer", &ParameterTable::Offer)
       .def("flush", &ParameterTable::Flush)
@@ -312,6 +313,8 @@ void DefineOptimizer(nb::module_& module) {
       .def("read_state", &ParameterTable::ReadState)
       .def("load_state", &ParameterTable::LoadState);
 
+  // glibc keeps freed blocks of up to 32 MiB for itself.
+  module.def("release_freed_memory", [] { malloc_trim(0); });
   module.def("checksum", [](nb::handle dense_on_host) {
     const TensorView view(dense_on_host);
     int64_t size = view.element_bytes();

@@ -20,7 +20,7 @@ Overlap::~Overlap() {
 }
 
 void Overlap::Offer(std::shared_ptr<const Route> route, int tensor, std::byte* data,
-                   nb::object gradient, uint64_t cuda_stream) {
+                    nb::object gradient, uint64_t cuda_stream) {
   const std::shared_ptr<Client> client = session_.client();
   gradients_[client->shipper().Offer(std::move(route), tensor, data, cuda_stream)] =
       std::move(gradient);
@@ -62,7 +62,8 @@ bool Overlap::AwaitWeights(int tensor) {
   const std::optional<Handle> step = step_;
   if (!step) return true;
   session_.client();  // In a forked child it would never come.
-  while (!WithoutGil([&] { return step->arrivals().AwaitWeights(tensor, absl::Milliseconds(50)); })) {
+  while (
+      !WithoutGil([&] { return step->arrivals().AwaitWeights(tensor, absl::Milliseconds(50)); })) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   }
   if (!step->done()) return false;

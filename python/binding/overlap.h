@@ -16,8 +16,8 @@ class Overlap {
 
   void Offer(std::shared_ptr<const Route> route, int tensor, std::byte* data, nb::object gradient,
              uint64_t cuda_stream);
-  // Starts a bucket if one is full, or with `all` whatever is on offer. Blocks if shipping has fallen
-  // far behind, or with `wait` until it is done or needs another rank.
+  // Starts a bucket if one is full, or with `all` whatever is on offer. Blocks if shipping has
+  // fallen far behind, or with `wait` until it is done or needs another rank.
   void Flush(bool all, bool wait);
   // Ships everything, on every rank.
   void Settle(const std::shared_ptr<const Route>& route);

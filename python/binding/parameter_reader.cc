@@ -106,7 +106,8 @@ bool ParameterReader::ReadWeight(int index, const TensorSpec& spec, bool checked
   return true;
 }
 
-std::pair<std::byte*, nb::object> ParameterReader::ReadGradient(int index, const TensorSpec& spec) const {
+std::pair<std::byte*, nb::object> ParameterReader::ReadGradient(int index,
+                                                                const TensorSpec& spec) const {
   const Slot& slot = slots_[index];
   nb::object gradient = slot.parameter.attr(grad_);
   if (gradient.is_none()) return {};

@@ -11,7 +11,8 @@ namespace gradweld::python {
 
 SharedSession::SharedSession(const TrainerSettings& settings, int rank, int world_size,
                              nb::handle gather, const std::string& rendezvous_host,
-                             const std::optional<std::string>& device, const std::string& job, bool offload) {
+                             const std::optional<std::string>& device, const std::string& job,
+                             bool offload) {
   std::optional<nb::python_error> raised;
   SessionOptions options{.settings = settings,
                          .rank = rank,

@@ -8,8 +8,8 @@
 
 namespace gradweld::python {
 
-// Waits until the operation is done. If a signal handler raises meanwhile, that is returned. The job
-// is given up if other ranks have yet to arrive, or if a handler raises again.
+// Waits until the operation is done. If a signal handler raises meanwhile, that is returned. The
+// job is given up if other ranks have yet to arrive, or if a handler raises again.
 std::optional<nb::python_error> AwaitDone(Client& client, const Handle& handle,
                                           std::optional<nb::python_error> interrupt = {});
 

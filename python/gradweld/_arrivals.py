@@ -1,13 +1,16 @@
 """Makes whatever uses a weight wait until the step that runs in the background has written it.
 
-Until then the parameter's class is one that sees every torch function, and its module has a hook,
-for kernels that bypass those. Both are gone once the weight has been used.
+Until then the parameter's class is one that sees torch's functions, the few that bypass it are
+wrapped, and a call of its module waits too, for kernels that are not torch's. All of that is undone
+when the step is.
 """
 
 import atexit
 import functools
 import os
-from collections.abc import Iterable
+import sys
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +28,16 @@ _BLIND = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(Tensor, name) for name in _METHODS.split()),
 }
+# By module. These take a tensor without asking its class.
+_UNSEEN = {
+    "torch": ("tensor", "as_tensor", "asarray", "to_dlpack"),
+    "torch.jit": ("script", "trace"),
+    "torch.nested": ("nested_tensor",),
+    "torch.utils.dlpack": ("to_dlpack",),
+    "torch._functorch.vmap": ("_add_batch_dim",),
+    "torch._functorch.eager_transforms": ("_wrap_for_grad",),
+    "torch.nn.parallel.data_parallel": ("replicate",),
+}
 
 
 class _Awaited:
@@ -38,9 +51,19 @@ class _Awaited:
                 return func(*args, **kwargs)
         if not _admit(tree_leaves((args, kwargs))):
             finish_all()  # It is in a container that only torch can open.
+        # Parameter(p) took p for a subclass, and now expects p's own type.
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__ and cls is AwaitedParameter:
+            return nn.Parameter(func(*args, **kwargs), requires_grad=False)
         return func(*args, **kwargs)
 
-    # A copy of a model must have neither this class nor the hooks.
+    def as_subclass(self, cls: type) -> Any:
+        return self.trigger_wait().as_subclass(cls)
+
+    def trigger_wait(self) -> Any:
+        """gradweld's collectives call this on a tensor that has yet to come."""
+        _admit([self])
+        return self
+
     def __deepcopy__(self, memo: Any) -> Any:
         finish_all()
         return self.__deepcopy__(memo)
@@ -62,6 +85,29 @@ _GUARDS: dict[type, type] = {nn.Parameter: AwaitedParameter, Tensor: AwaitedTens
 _ORIGINALS = {guard: original for original, guard in _GUARDS.items()}
 
 
+class _AwaitingCall:
+    """Stands where a compiled module keeps its call. Unlike a hook, it is not copied or saved."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        vars(module)["_compiled_call_impl"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module()
+        if module.training or torch.is_grad_enabled():
+            _admit(module._parameters.values())
+        else:
+            finish_all()  # torch's fast paths for inference shun subclasses, and round differently.
+        return module._call_impl(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+    def remove(self) -> None:
+        if (module := self.module()) is not None and module._compiled_call_impl is self:
+            del vars(module)["_compiled_call_impl"]
+
+
 class Arrivals:
     """One step's weights. It lives, and keeps the job alive, until the step is known to be done."""
 
@@ -69,16 +115,18 @@ class Arrivals:
 
     def __init__(self, shards: Shards) -> None:
         self._shards, self._table = shards, shards.table
+        self._is_over = False
         self._awaited: dict[int, Tensor] = {}
-        self._hooks: list[Any] = []
+        self._calls: list[_AwaitingCall] = []
 
     def guard(self, models: Iterable[nn.Module]) -> None:
         _finish_where_unseen()
         self.under_way[self] = None
+        _wrap_unseen(True)
         modules = [module for model in models for module in model.modules()]
         if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
             return self.finish()
-        self._hooks = [m.register_forward_pre_hook(_before_forward, prepend=True) for m in modules]
+        self._calls.extend(_AwaitingCall(m) for m in modules if m._compiled_call_impl is None)
         unguarded = []
         for p in self._shards.held():
             if type(p) in _GUARDS:
@@ -104,7 +152,7 @@ class Arrivals:
 
     def finish(self) -> None:
         """An interrupt leaves the guards in place."""
-        if self not in self.under_way:
+        if self._is_over:
             return
         try:
             self._table.await_step()
@@ -116,10 +164,12 @@ class Arrivals:
     def _let_go(self) -> None:
         for p in list(self._awaited.values()):
             _unguard(p)
-        for hook in self._hooks:
-            hook.remove()
-        self._awaited, self._hooks = {}, []
+        for call in self._calls:
+            call.remove()
+        self._awaited, self._calls = {}, []
         self.under_way.pop(self, None)
+        _wrap_unseen(bool(self.under_way))
+        self._is_over = True
 
 
 def finish_all() -> None:
@@ -140,11 +190,30 @@ def _admit(values: Iterable[Any]) -> bool:
     return bool(awaited)
 
 
-def _before_forward(module: nn.Module, args: object) -> None:
-    if module.training or torch.is_grad_enabled():
-        _admit(module._parameters.values())
-    else:
-        finish_all()  # torch's fast paths for inference shun hooks, and round differently.
+@functools.cache
+def _awaiting(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else None
+        if callable(first) or (isinstance(first, list) and first and torch.is_tensor(first[0])):
+            finish_all()
+        _admit((*args, *kwargs.values()))
+        return function(*args, **kwargs)
+
+    _unwrapped[call] = function
+    return call
+
+
+_unwrapped: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def _wrap_unseen(wrapped: bool) -> None:
+    """Only for a while, since torch's compilers know these functions by their identity."""
+    for module, functions in _UNSEEN.items():
+        names = vars(sys.modules[module]) if module in sys.modules else {}
+        for name in filter(names.__contains__, functions):
+            original = _unwrapped.get(names[name], names[name])
+            names[name] = _awaiting(original) if wrapped else original
 
 
 @functools.cache

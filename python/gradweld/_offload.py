@@ -67,6 +67,9 @@ def on_disk(sizes: list[int]) -> list[Tensor] | None:
 
 def taken_in(tensor: Tensor, own: Loans | None, is_large: bool) -> Tensor:
     """What to keep of a loaded tensor until the next step passes it on, and drops it."""
+    if _dtensors.is_dtensor(tensor):
+        part = taken_in(_dtensors.local(tensor), own, is_large)
+        return type(tensor)(part, tensor._spec, requires_grad=False)
     tensor, storage = tensor.detach(), _storage(tensor)
     lender = _lent.get(storage)
     if lender is not None and lender is own:
@@ -82,6 +85,7 @@ def taken_in(tensor: Tensor, own: Loans | None, is_large: bool) -> Tensor:
 
 
 def check_unchanged(tensor: Tensor) -> None:
+    tensor = _dtensors.local(tensor)
     if tensor in _versions and _versions[tensor] != tensor._version:
         raise RuntimeError(
             "a tensor that was given to load_state_dict() has been changed since. With offload, "
@@ -98,7 +102,7 @@ def hand_out(entries: Iterable[Any], may_edit: bool) -> None:
             if isinstance(value, Tensor) and value.is_cpu:
                 _handed_out[value] = None
                 if may_edit:
-                    _versions.pop(value, None)
+                    _versions.pop(_dtensors.local(value), None)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from gradweld import _dtensors
 from gradweld._arrivals import Arrivals
 from gradweld._shards import Groups, Shards, parameters_in
 from gradweld._shipped import ShippedGradient
-from gradweld.errors import InvalidArgumentError
+from gradweld.errors import Error, InvalidArgumentError
 
 if TYPE_CHECKING:
     from gradweld._stepper import Stepper
@@ -45,10 +45,11 @@ class Overlap:
         self._handles: list[Any] = []
         self._shipped: dict[Tensor, ShippedGradient] = {}  # Since the last step.
         self._shipped_to: Shards | None = None
+        self._spent: dict[Tensor, None] = {}
         self._pauses = 0
         self._pass: int | None = None
-        self._arrivals: Arrivals | None = None
-        self.unhook = weakref.finalize(self, _unhook, self._handles, self._shipped)
+        self._arrivals: list[Arrivals] = []  # The last step's, until they are known to be over.
+        self.unhook = weakref.finalize(self, _end, self._arrivals, self._handles, self._shipped)
 
     def hook(self, shards: Shards) -> None:
         if any(map(_dtensors.is_dtensor, shards.held())):
@@ -76,9 +77,9 @@ class Overlap:
             self._pauses -= 1
 
     def await_weights(self) -> None:
-        if self._arrivals is not None:
-            self._arrivals.finish()
-            self._arrivals = None
+        while self._arrivals:
+            self._arrivals[0].finish()
+            self._arrivals.clear()
 
     def synchronize(self) -> None:
         self.await_weights()
@@ -100,17 +101,33 @@ class Overlap:
         for p in reversed(parameters_in(groups)):
             self._ship(shards, p)
 
-    def stepped(self, shards: Shards) -> None:
+    def stepped(self, shards: Shards, was_interrupted: bool) -> None:
+        self.await_weights()
+        self._arrivals.append(Arrivals(shards))
+        self._spent |= dict.fromkeys(self._shipped)
         _unhook([], self._shipped)
         self._shipped_to = None
-        self._arrivals = Arrivals(shards)
-        self._arrivals.guard(self.models)
+        if was_interrupted:
+            self.await_weights()
+        else:
+            self._arrivals[0].guard(self.models)
+
+    def clear_spent(self, set_to_none: bool) -> None:
+        """torch would have zeroed the gradients that the step used up, and would step with them."""
+        for p in () if set_to_none else self._spent:
+            if p.grad is None:
+                p.grad = torch.zeros_like(p)
+        self._spent.clear()
 
     def notice_discards(self) -> None:
         """A gradient whose `.grad` has been cleared or replaced no longer counts."""
         dropped = [p for p, marker in self._shipped.items() if p.grad is not marker]
-        if not dropped or (shards := self._shipped_to) is None:
-            return
+        if dropped and self._shipped_to is not None:
+            if (replicas := getattr(self._optimizer(), "_replicas", None)) is not None:
+                replicas.announce_discard()
+            self.discard(self._shipped_to, dropped)
+
+    def discard(self, shards: Shards, dropped: list[Tensor]) -> None:
         own = [list(map(shards.index, each)) for each in (dropped, self._shipped.keys() - dropped)]
         notes = shards.table.meet("zero_grad() of shipped gradients", json.dumps(own).encode())
         gone, kept = (set().union(*each) for each in zip(*map(json.loads, notes), strict=True))
@@ -137,10 +154,9 @@ class Overlap:
         """If the parameters have changed, their gradients stay until step() has seen to that."""
         self.await_weights()
         self.notice_discards()
-        shards, optimizer = self._stepper.state.shards, self._optimizer()
         if not self._shipped:
-            fits = optimizer and shards and shards.table.fits(optimizer.param_groups, False)
-            self._shipped_to = shards if fits else None
+            optimizer = self._optimizer()
+            self._shipped_to = optimizer and self._stepper.ready_for(optimizer.param_groups)
         torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
 
     def _end_pass(self) -> None:
@@ -166,6 +182,13 @@ class Overlap:
             if marker is not None:
                 p.grad = marker
         shards.table.flush(False, False)
+
+
+def _end(arrivals: list[Arrivals], *hooked: Any) -> None:
+    _unhook(*hooked)
+    while arrivals:
+        with contextlib.suppress(Error):
+            arrivals.pop().finish()
 
 
 def _unhook(handles: list[Any], shipped: dict[Tensor, ShippedGradient]) -> None:

@@ -83,7 +83,9 @@ class Rendezvous:
     ) -> _native.Session:
         """Starts a job with the other ranks. With `device`, it can run an optimizer there."""
         host, name = os.environ.get("MASTER_ADDR", ""), None if device is None else str(device)
-        return _native.Session(settings, self.rank, self.world_size, self._gather, host, name, offload=offload)
+        return _native.Session(
+            settings, self.rank, self.world_size, self._gather, host, name, offload=offload
+        )
 
     def _gather(self, value: str) -> list[str]:
         """Returns every rank's value. All must call it, equally often."""

@@ -15,7 +15,7 @@ from gradweld._shards import Groups, parameters_in
 from gradweld._stepper import Stepper
 from gradweld.errors import InvalidArgumentError
 
-_STEP, _OVERFLOW = "step", "check for an overflow"
+_STEP, _OVERFLOW, _DISCARD = "step", "check for an overflow", "zero_grad() of shipped gradients"
 
 
 class Stateful(Protocol):
@@ -93,7 +93,12 @@ class Replicas:
             ) from None
 
     def step(self, scale: object, found_inf: object) -> None:
+        if self.stepper.overlap is not None:
+            self.stepper.overlap.notice_discards()
         self.step_from(self._announce(_STEP), scale, found_inf)
+
+    def announce_discard(self) -> None:
+        self._announce(_DISCARD)
 
     def step_from(self, root: int, scale: object, found_inf: object, idle: bool = False) -> None:
         if not self.models:
@@ -178,6 +183,8 @@ class _Join:
             replicas, work = heard
             if work == _STEP:
                 replicas.step_from(self._last, None, None, idle=True)
+            elif work == _DISCARD and replicas.stepper.overlap is not None:
+                replicas.stepper.overlap.discard(replicas.stepper.shards(), [])
             else:
                 replicas.share_overflow(False)
         if self.is_uneven:

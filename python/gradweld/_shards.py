@@ -126,7 +126,13 @@ class Shards:
                 entries[p] = Form(*form, (), _dtensors.wrapper_for(p))
         return entries
 
-    def misfit(self, wanted: dict[Tensor, Form], device: torch.device, clips: bool) -> str | None:
+    def misfit(
+        self,
+        wanted: dict[Tensor, Form],
+        pending: Mapping[Tensor, Values],
+        device: torch.device,
+        clips: bool,
+    ) -> str | None:
         """Why these parameters need a new job, if they do."""
         held = self.held()
         if device != self.device:
@@ -141,6 +147,8 @@ class Shards:
             return "max_grad_norm was turned on"
         if self.table.overlaps and self.table.can_ship is False:
             return "overlap was turned on"
+        if self._overwrites_loan(pending):
+            return "the state was replaced while the old one was still held"
         # Only when some are added, since one rank may ask alone after it has read the state.
         if all(p in held for p in wanted):
             return None
@@ -149,7 +157,7 @@ class Shards:
             return "parameters were replaced"
         return None
 
-    def overwrites_loan(self, pending: Mapping[Tensor, Values]) -> bool:
+    def _overwrites_loan(self, pending: Mapping[Tensor, Values]) -> bool:
         """Replacing state must leave the old as it is, for a script that still has that."""
         return any(
             self.loans.is_held(place) and not self.loans.is_at(place, values.get(key))

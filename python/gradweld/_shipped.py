@@ -22,7 +22,9 @@ class ShippedGradient(Tensor):
 
     @classmethod
     def of(cls, parameter: Tensor, like: Tensor) -> "ShippedGradient":
-        made = Tensor._make_wrapper_subclass(cls, like.shape, parameter.stride(), dtype=like.dtype, device=like.device)
+        made = Tensor._make_wrapper_subclass(
+            cls, like.shape, parameter.stride(), dtype=like.dtype, device=like.device
+        )
         made.parameter, made.added = parameter, None
         return made
 
@@ -47,6 +49,14 @@ class ShippedGradient(Tensor):
         else:
             refuse(func)
         return first
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        refuse("setting .grad.data")
 
     def trigger_wait(self) -> NoReturn:
         """gradweld's collectives call this on a tensor that stands for another."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradweld import _offload
+from gradweld import _native, _offload
 from gradweld._entry import Entry
 from gradweld._shards import Packed, Shards, Values, fits, plane_keys
 
@@ -193,7 +193,7 @@ class State(MutableMapping[Any, Any]):
         return p not in self._as_fetched or self._as_fetched[p] != shards.fingerprint(p, packed)
 
     def _pass_on(self, shards: Shards, batch: list[Tensor], changed: dict[Tensor, Packed]) -> None:
-        if changed:
+        if was_loaded := bool(changed):
             shards.load(changed)
         for p in batch:
             del self._superseded[p]
@@ -201,6 +201,9 @@ class State(MutableMapping[Any, Any]):
                 self._kept[p] = others
             else:
                 del self._kept[p]
+        changed.clear()
+        if was_loaded and self._is_offloaded():
+            _native.release_freed_memory()
 
     def _is_offloaded(self) -> bool:
         return any(user.offload for user in self.users)

@@ -34,7 +34,9 @@ class StepReport:
 
 
 class Stepper:
-    def __init__(self, rule: str, ranks: PortableRanks, max_grad_norm: float | None, offload: bool) -> None:
+    def __init__(
+        self, rule: str, ranks: PortableRanks, max_grad_norm: float | None, offload: bool
+    ) -> None:
         self.state = State(rule)
         self.state.users.add(self)
         self.has_limit_attribute = True  # See the optimizer's `max_grad_norm`.
@@ -94,14 +96,27 @@ class Stepper:
         before = self.steps()
         try:
             self._step(groups, self.overlap.loss_scale if scale is None else scale, found_inf, idle)
-        finally:
+            self.overlap.stepped(self.shards(), was_interrupted=False)
+        except BaseException:
             if self.steps() != before:
-                self.overlap.stepped(self.shards())
+                self.overlap.stepped(self.shards(), was_interrupted=True)
+            raise
 
     def bind(self, groups: Groups) -> None:
         """Does it before the first step, so that backward has somewhere to ship to."""
         self._hand_over(groups)
         self.shards().table.fits(groups, True)
+
+    def ready_for(self, groups: Groups) -> Shards | None:
+        """The job, if the next step can use it as it is."""
+        shards = self.state.shards
+        if shards is None or not shards.table.fits(groups, False):
+            return None
+        if self.state.touched:
+            pending = self.state.close_entries()
+            if shards.misfit(shards.wanted(groups, pending), pending, shards.device, False):
+                return None
+        return shards
 
     def await_weights(self) -> None:
         if self.overlap is not None:
@@ -170,12 +185,8 @@ class Stepper:
             refuse_capture()
         # A norm over DTensors is measured first and applied after, so no sum is kept between.
         keeps_sum = clips and not any(map(_dtensors.is_dtensor, wanted))
-        if self.overlap is not None:
-            shards.table.start_overlap()
-        reason = shards.misfit(wanted, device, keeps_sum)
-        if shards.overwrites_loan(self.state.close_entries()):
-            reason = "the state was replaced while the old one was still held"
-        if reason:
+        shards.table.overlaps = self.overlap is not None
+        if reason := shards.misfit(wanted, self.state.close_entries(), device, keeps_sum):
             if self.overlap is not None:
                 self.overlap.check_none_shipped(reason)
             # Ranks that see no such need are refused here, with the reason, and nothing is lost.
@@ -188,8 +199,7 @@ class Stepper:
             self._earlier_skips += shards.table.skips
             shards = self.shards()
             wanted = shards.wanted(groups, self.state.close_entries())
-        if self.overlap is not None:
-            shards.table.start_overlap()
+        shards.table.overlaps = self.overlap is not None
         shards.hold(wanted, keeps_sum)
         self.state.flush(shards)
         self._norm = _dtensors.GlobalNorm.over(list(shards.held()), device) if clips else None

@@ -127,12 +127,12 @@ class _Attachment:
         return original(logs, *args, **kwargs)
 
     def _training_step(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        accelerator = self._trainer.accelerator
-        with contextlib.ExitStack() as stack:
-            if self._options.get("data_parallel"):
-                stack.enter_context(accelerator.no_sync(model))
-            if not accelerator.sync_gradients:
-                stack.enter_context(self._optimizer.no_sync())
+        is_wrapped = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+        is_last = self._trainer.accelerator.sync_gradients
+        with (
+            model.no_sync() if is_wrapped else self._trainer.accelerator.no_sync(model),
+            contextlib.nullcontext() if is_last else self._optimizer.no_sync(),
+        ):
             return original(model, *args, **kwargs)
 
     def _load_on_host(self, original: Any, *args: Any, **kwargs: Any) -> Any:

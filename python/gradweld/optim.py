@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from gradweld import _hooks, _offload, _overlap
+from gradweld import _dtensors, _hooks, _offload, _overlap
 from gradweld._rendezvous import PortableRanks, Ranks
 from gradweld._replicas import Replicas, Stateful
 from gradweld._shards import parameters_in, plane_keys
 from gradweld._state import State
 from gradweld._stepper import Stepper, StepReport
 from gradweld._tensors import refuse_differentiable
+from gradweld.errors import OutOfMemoryError
 
 __all__ = ["SGD", "Adam", "AdamW", "StepReport"]
 
@@ -182,11 +183,24 @@ class _Sharded(torch.optim.Optimizer):
             self._overlap_with([model])
 
     def _overlap_with(self, models: list[torch.nn.Module], binds: bool = True) -> None:
-        overlap = self._stepper.overlap or _overlap.Overlap(self, self._stepper)
+        before = self._stepper.overlap
+        overlap = before or _overlap.Overlap(self, self._stepper)
         overlap.models += [model for model in models if model not in overlap.models]
         self._stepper.overlap = overlap
-        if binds:
-            self._stepper.bind(self.param_groups)
+        try:
+            if binds:
+                self._stepper.bind(self.param_groups)
+        except OutOfMemoryError as error:
+            self._stepper.overlap = before
+            self._stepper.shards().table.overlaps = before is not None
+            raise OutOfMemoryError(
+                f"{error} Overlap, which adds a summed gradient, stays off."
+            ) from None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._stepper.overlap is not None:
+            self._stepper.overlap.clear_spent(set_to_none)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Under overlap, backward passes inside the block add up in `.grad`, as they do without."""
@@ -194,7 +208,7 @@ class _Sharded(torch.optim.Optimizer):
         return contextlib.nullcontext() if overlap is None else overlap.paused()
 
     def synchronize(self) -> None:
-        """Under overlap, waits for the last step's weights, for aliases that were made before it."""
+        """Under overlap, waits for the last step's weights, for aliases made before it."""
         if self._stepper.overlap is not None:
             self._stepper.overlap.synchronize()
 
@@ -252,11 +266,11 @@ class _Sharded(torch.optim.Optimizer):
         loans = None if self._stepper.state.shards is None else self._stepper.state.shards.loans
         self._stepper.await_weights()
         size = sum(
-            value.nbytes
+            _dtensors.local(value).nbytes
             for values in state_dict.get("state", {}).values()
             if isinstance(values, Mapping)
             for value in values.values()
-            if type(value) is Tensor
+            if isinstance(value, Tensor)
         )
         is_large = self._stepper.offload and size >= _offload.LARGE_BYTES
 

@@ -93,6 +93,36 @@ TEST(Client, LosingAWorkerInMidCollectiveNamesItOnEveryRank) {
   }
 }
 
+TEST(Client, AWorkerWhoseDeviceFailsEndsItsJobs) {
+  std::atomic<bool> broken = false;
+  TestCluster cluster({.ranks = 2, .probe = [&]() -> absl::StatusOr<MemoryInfo> {
+                         if (broken) return absl::InternalError("CUDA failed");
+                         return HostMemory();
+                       }});
+  const auto errors = cluster.Run([&](Client& client) {
+    Train(client, true, 1);
+    Must(client.Meet("end", "").Wait());
+    broken = true;
+    return client.AwaitEnd();
+  });
+  EXPECT_THAT(errors, testing::Each(FailsWith(absl::StatusCode::kUnavailable,
+                                              "worker 0 is unhealthy (CUDA failed)")));
+}
+
+TEST(Client, GpuWorkersReduceAcrossHosts) {
+  const DeviceId gpu{.kind = DeviceId::kCuda};
+  if (!Device::Open(gpu).ok()) GTEST_SKIP() << "needs a GPU";
+  const auto reduce = [](Client& client) {
+    Floats values = Noise(3000017, client.options().rank);
+    Must(client.Submit({Collective::kAllReduce, {TensorOf(values)}}).Wait());
+    return values;
+  };
+  ClusterShape shape{.ranks = 4, .workers = 2, .hosts = 2};
+  const std::vector<Floats> expected = TestCluster(shape).Run(reduce);
+  shape.workers_device = gpu;
+  EXPECT_TRUE(TestCluster(shape).Run(reduce) == expected);
+}
+
 TEST(Client, ALinkNeedsTheJobsKey) {
   TestCluster cluster({});
   cluster.Run([&](Client& /*client*/) {

@@ -24,6 +24,8 @@ struct ClusterShape {
   int hosts = 1;        // Rank r is on host r % hosts, and so is worker r.
   std::string strategy;
   int64_t chunk_bytes = 4096;
+  std::function<absl::StatusOr<MemoryInfo>()> probe;
+  DeviceId workers_device;
 };
 
 inline Task Stall(unsigned seed) {
@@ -50,7 +52,9 @@ class TestCluster {
       workers_.push_back(Must(Worker::Create({.coordinator = target_,
                                               .name = "worker " + std::to_string(w),
                                               .host_identity = HostOf(w),
+                                              .device = shape.workers_device,
                                               .memory_bytes = 1 << 30,
+                                              .probe = shape.probe,
                                               .data = Address(),
                                               .advertise = Address().host,
                                               .reconnects = false},

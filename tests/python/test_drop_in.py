@@ -354,4 +354,9 @@ def test_a_subclass_may_have_a_max_grad_norm_of_its_own(device):
 @pytest.mark.parametrize("name", ["AdamW", "Adam", "SGD"])
 def test_the_signature_is_torchs_and_three_more(name):
     ours, theirs = (inspect.signature(getattr(it, name)) for it in (gradweld.optim, torch.optim))
-    assert list(ours.parameters) == [*theirs.parameters, "max_grad_norm", "data_parallel", "offload"]
+    assert list(ours.parameters) == [
+        *theirs.parameters,
+        "max_grad_norm",
+        "data_parallel",
+        "offload",
+    ]

@@ -147,7 +147,9 @@ def test_the_trainer_resumes_offloaded_state(device, tmp_path):
     torch.testing.assert_close(*run_ranks(1, resume_offloaded, tmp_path, device)[0])
 
 
-@pytest.mark.parametrize(("data_parallel", "overlap"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("data_parallel", "overlap"), [(False, False), (True, False), (True, True)]
+)
 def test_the_trainer_on_two_ranks(data_parallel, overlap, tmp_path):
     options = {"data_parallel": data_parallel, "overlap": overlap}
     for ours, theirs in run_ranks(2, with_and_without, tmp_path, "cpu", {}, options):

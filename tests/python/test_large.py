@@ -10,7 +10,10 @@ import gradweld
     ("device", "way"),
     [
         ("cpu", "plain"),
-        *(pytest.param("cuda", w, marks=pytest.mark.gpu) for w in ("plain", "offload", "overlap", "ipc")),
+        *(
+            pytest.param("cuda", w, marks=pytest.mark.gpu)
+            for w in ("plain", "offload", "overlap", "ipc")
+        ),
     ],
 )
 def test_a_tensor_of_more_than_two_to_the_31_elements(device, way, cluster, monkeypatch):

@@ -89,7 +89,9 @@ def save_and_resume(rank, device, path):
         resumed.load_state_dict(torch.load(path))
         resumed.step()
 
+    before = private_bytes()
     assert peak_growth(load) < 1.6 * 4 * STATE_BYTES
+    assert private_bytes() - before < 1.2 * 4 * STATE_BYTES
     return first_moments(resumed.state_dict())[:2]
 
 
@@ -147,7 +149,7 @@ def test_what_was_loaded_is_safe_from_its_source(device, tmp_path):
     loaded = torch.load(tmp_path / "state")
     optimizer.load_state_dict(loaded)
     loaded["state"][0]["exp_avg"].zero_()
-    with pytest.raises(RuntimeError, match="changed since.*deepcopy"):
+    with pytest.raises(RuntimeError, match=r"changed since.*deepcopy"):
         optimizer.step()
 
 

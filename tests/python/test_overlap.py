@@ -1,7 +1,10 @@
 """attach(model, overlap=True), against the same training without it."""
 
 import copy
+import gc
 import io
+import signal
+import weakref
 
 import pytest
 import torch
@@ -192,6 +195,9 @@ READERS = {
     "list": lambda model: torch.stack([model.spare.weight])[0].detach(),
     "deepcopy": lambda model: copy.deepcopy(model).spare.weight.detach(),
     "save": lambda model: torch.load(saved(model), weights_only=False).spare.weight.detach(),
+    "constructor": lambda model: torch.as_tensor(model.spare.weight, dtype=torch.float64),
+    "parameter": lambda model: nn.Parameter(model.spare.weight).detach(),
+    "vmap": lambda model: torch.vmap(torch.clone)(model.spare.weight),
     "cast": lambda model: model.double().spare.weight.detach().float(),
 }
 
@@ -203,7 +209,7 @@ def saved(value):
     return file
 
 
-@pytest.mark.parametrize("reader", [*READERS, "alias", "compiled", "kernel"])
+@pytest.mark.parametrize("reader", [*READERS, "alias", "compiled", "kernel", "collective"])
 def test_no_reader_sees_old_weights(device, reader):
     model = nn.Module()
     model.spare = nn.Linear(8, 8, bias=False, device=device)
@@ -212,6 +218,7 @@ def test_no_reader_sees_old_weights(device, reader):
     compiled = torch.compile(lambda: model.spare.weight * 1, backend="eager", fullgraph=True)
     optimizer = gradweld.optim.SGD(model.parameters(), lr=1.0, offload=True)
     optimizer.attach(model, overlap=True)
+    client = gradweld.connect()
     if reader == "kernel":
         model.spare.forward = alias.clone  # As an extension would, it bypasses torch's functions.
     for step in range(1, 3 if reader != "cast" else 2):
@@ -222,10 +229,54 @@ def test_no_reader_sees_old_weights(device, reader):
         if reader == "alias":
             optimizer.synchronize()
         own = {"alias": alias.clone, "compiled": compiled, "kernel": model.spare}
+        own["collective"] = lambda: client.all_gather(model.spare.weight).result()
         assert (own[reader]() if reader in own else READERS[reader](model)).eq(-step).all()
     optimizer.synchronize()
     assert {type(p) for p in model.parameters()} == {nn.Parameter}
-    assert not any(module._forward_pre_hooks for module in model.modules())
+    assert not any("_compiled_call_impl" in vars(module) for module in model.modules())
+    assert torch.tensor is torch._C._VariableFunctions.tensor
+
+
+def test_a_model_that_is_saved_or_dropped_in_mid_step_keeps_nothing_of_gradweld():
+    model = nn.Sequential(nn.Linear(8, 8), nn.GRU(8, 8))
+    optimizer = gradweld.optim.SGD(model.parameters())
+    optimizer.attach(model, overlap=True)
+    for saves in (True, False):
+        model(torch.ones(1, 8))[0].sum().backward()
+        optimizer.step()
+        assert not saves or b"gradweld" not in saved(model).getvalue()
+    weight = weakref.ref(model[0].weight)
+    del model, optimizer
+    gc.collect()
+    gc.collect()
+    assert weight() is None
+
+
+def read_alone(rank):
+    model, optimizer = build("cpu", True, data_parallel=True)
+    train(model, optimizer, 1)
+    model(batch(model, 0), order=[0, 1, 2] if rank == 0 else []).backward()
+    if rank == 0:
+        assert optimizer.state_dict()["state"]
+    dist.barrier()
+    optimizer.step()
+    return optimizer.state[model.blocks[0][1].weight]["step"].item()
+
+
+def test_one_rank_may_read_the_state_while_its_gradients_wait_for_the_others():
+    assert run_ranks(2, read_alone) == [2, 2]
+
+
+def test_rolling_back_while_the_old_state_is_held(device, monkeypatch):
+    monkeypatch.setattr(gradweld._offload, "LARGE_BYTES", 1)
+    model, optimizer = build(device, True, offload=True)
+    train(model, optimizer, 1)
+    held = optimizer.state_dict()
+    first = copy.deepcopy(held)
+    train(model, optimizer, 2)
+    optimizer.load_state_dict(first)
+    train(model, optimizer, 1)
+    assert (held["state"][1]["step"], optimizer.state_dict()["state"][1]["step"]) == (3, 2)
 
 
 def test_evaluation_takes_torchs_fast_path(device):
@@ -249,6 +300,7 @@ def test_evaluation_takes_torchs_fast_path(device):
         lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
         lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0),
         lambda model: model.embedding.grad.data.mul_(0.5),
+        lambda model: setattr(model.embedding.grad, "data", model.embedding.data),
         lambda model: model.embedding.grad.detach().norm(),
         lambda model: torch.optim.SGD(model.parameters()).step(),
         lambda model: gradweld.optim.SGD(model.parameters()).step(),
@@ -335,7 +387,7 @@ def test_a_change_that_would_lose_shipped_gradients_is_refused(device):
     model, optimizer = build(device, True)
     model(batch(model, 0)).backward()
     optimizer.param_groups[0]["amsgrad"] = True
-    with pytest.raises(gradweld.InvalidArgumentError, match="amsgrad.*before backward"):
+    with pytest.raises(gradweld.InvalidArgumentError, match=r"amsgrad.*before backward"):
         optimizer.step()
     optimizer.param_groups[0]["amsgrad"] = False
     optimizer.step()
@@ -346,12 +398,54 @@ def uneven(rank, overlap):
     model, optimizer = build("cpu", overlap, max_grad_norm=0.5, data_parallel=True)
     with optimizer.join():
         train(model, optimizer, 3 * rank, rank)
+        if rank == 1:
+            model(batch(model, 0)).backward()
+            model.zero_grad()
+            train(model, optimizer, 1)
     dist.barrier()
     return [optimizer.last_step], model.state_dict(), optimizer.state_dict()["state"]
 
 
 def test_join():
     assert_same_bits(run_ranks(2, uneven, True)[0], run_ranks(2, uneven, False)[1])
+
+
+def test_zeroed_gradients_keep_an_unused_weight_moving(device):
+    results = []
+    for overlap in (True, False):
+        model, optimizer = build(device, overlap)
+        for step in range(3):
+            model(batch(model, step), spare=step == 0).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        results.append(model.spare.weight)
+    assert torch.equal(*results)
+
+
+def test_an_interrupt_after_the_step_has_begun_waits_for_it(monkeypatch):
+    model, optimizer = build("cpu", True)
+    twin, reference = build("cpu", False)
+    alias = model.blocks[2][3].weight.detach()
+    for each in (model, twin):
+        each(batch(each, 0)).backward()
+    reference.step()
+    monkeypatch.setattr(model, "modules", lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    assert torch.equal(alias, twin.blocks[2][3].weight)
+    assert model.embedding.grad is None
+
+
+def test_overlap_that_does_not_fit_stays_off(cluster, monkeypatch):
+    cluster.add_workers(1, "--memory", "10MiB")
+    monkeypatch.setenv("GRADWELD_ADDRESS", cluster.address)
+    model = nn.Linear(1000, 1000)
+    optimizer = gradweld.optim.AdamW(model.parameters())
+    with pytest.raises(gradweld.OutOfMemoryError, match=r"needs \d+ bytes.*stays off"):
+        optimizer.attach(model, overlap=True)
+    model(torch.ones(1000)).sum().backward()
+    optimizer.step()
+    assert model.weight.grad.eq(1).all()
 
 
 def test_closing_gives_the_model_back(device):

@@ -185,7 +185,12 @@ def test_a_gpu_worker(cluster, trainer, transport, expected):
 def reduce_on_a_gpu(rank, device):
     torch.zeros(1, device=device)
     cases = [(torch.bfloat16, "avg"), (torch.float32, "sum"), (torch.float64, "product")]
-    cases += [(torch.float16, "min"), (torch.int8, "avg"), (torch.int64, "bxor"), (torch.bool, "sum")]
+    cases += [
+        (torch.float16, "min"),
+        (torch.int8, "avg"),
+        (torch.int64, "bxor"),
+        (torch.bool, "sum"),
+    ]
     results = []
     with gradweld.connect() as client:
         for dtype, op in cases:
@@ -195,7 +200,9 @@ def reduce_on_a_gpu(rank, device):
             tensors = [each.to(dtype).to(device) for each in noise]
             client.all_reduce(tensors, op).result()
             results.append(torch.cat(tensors).cpu())
-        results.append(client.all_gather(torch.full((300_000,), rank, device=device)).result().cpu())
+        results.append(
+            client.all_gather(torch.full((300_000,), rank, device=device)).result().cpu()
+        )
         traffic = client.status()["workers"][0]["stats"]["traffic"]
     return results, max(traffic, key=lambda each: int(each["received_bytes"]))["transport"]
 

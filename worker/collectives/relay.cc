@@ -6,8 +6,8 @@
 
 namespace gradweld {
 
-Relay::Relay(int lane, RouteCache& routes, std::unique_ptr<Device> device, Assignments::Seat& seat, Counters& counters,
-             std::function<void(const absl::Status&)> fail_job)
+Relay::Relay(int lane, RouteCache& routes, std::unique_ptr<Device> device, Assignments::Seat& seat,
+             Counters& counters, std::function<void(const absl::Status&)> fail_job)
     : lane_(lane),
       routes_(routes),
       device_(std::move(device)),
@@ -47,6 +47,7 @@ Task Relay::Serve(int rank, std::unique_ptr<Link> link) {
 Task Relay::Run(Stream& stream) {
   co_await Until([&] { return connected_ == links_.size(); });
   absl::Status status;
+  if (routes_.topology().on_gpus) status = GrowScratch(2 * routes_.topology().chunk_bytes);
   for (; status.ok(); ++ticket_) {
     auto announcer = peers_.end();
     co_await Until([&] {
@@ -155,10 +156,10 @@ absl::StatusOr<bool> Relay::Compute(const CollectiveRoute& route, const RouteSte
   return forwards;
 }
 
-// Inside a trainer on a GPU, collectives run on the host, which that worker's pools are not for.
+// On the host it is a transfer buffer like the rings, so a full budget cannot fail an Order.
 absl::Status Relay::GrowScratch(int64_t needed) {
   const int64_t size = RoundUp(needed, routes_.topology().chunk_bytes);
-  const bool is_pooled = seat_.memory().arena().device() == device_->id();
+  const bool is_pooled = routes_.topology().on_gpus;
   GW_TRY(device_->Synchronize());
   scratch_ = {};
   GW_ASSIGN(scratch_, is_pooled ? seat_.memory().Allocate(size) : device_->Allocate(size));

@@ -19,8 +19,8 @@ namespace gradweld {
 // Everything but the constructor runs on the lane's Stream.
 class Relay {
  public:
-  Relay(int lane, RouteCache& routes, std::unique_ptr<Device> device, Assignments::Seat& seat, Counters& counters,
-        std::function<void(const absl::Status&)> fail_job);
+  Relay(int lane, RouteCache& routes, std::unique_ptr<Device> device, Assignments::Seat& seat,
+        Counters& counters, std::function<void(const absl::Status&)> fail_job);
 
   // These run until they are cancelled.
   Task Serve(int rank, std::unique_ptr<Link> link);

@@ -71,7 +71,8 @@ bool FitsStep(const Proposal& step, const RouteSpec& spec, int world_size) {
   for (size_t t = 0; t < tensors; ++t) {
     const int group = step.group_of[t];
     if (group < 0 && step.present[t] == 0) continue;
-    if ((step.idle && !step.shipped && step.present[t] != 0) || group < 0 || group >= std::ssize(step.groups) ||
+    if ((step.idle && !step.shipped && step.present[t] != 0) || group < 0 ||
+        group >= std::ssize(step.groups) ||
         MomentsNeeded(spec.rule, step.groups[group]) > spec.tensors[t].moments) {
       return false;
     }

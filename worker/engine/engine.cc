@@ -23,11 +23,14 @@ absl::Status Engine::Install(const v1::InstallRoute& install) {
   const std::shared_ptr<HostedJob> job = Find(install.job());
   if (!job) return NoSuchJob();
   GW_ASSIGN(Route route, FromProto(install.route()));
-  return job->Install(std::move(route), install.neighbours_bytes());
+  absl::Status outcome = job->Install(std::move(route), install.neighbours_bytes());
+  if (!outcome.ok()) Trim();
+  return outcome;
 }
 
 void Engine::Drop(const v1::DropRoute& drop) {
   if (const std::shared_ptr<HostedJob> job = Find(drop.job())) job->Drop(drop.route());
+  Trim();
 }
 
 // Stopping a job waits for its Streams, so the last reference goes after the lock is released.

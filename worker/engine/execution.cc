@@ -56,7 +56,8 @@ Task Execution::RunPhase(Phase phase) {
     if (!views_[rank].empty()) links_[rank].tensors().Release();
   };
 
-  for (Chunks chunks(route_.shard(), verdict_.active, verdict_.chunk_elements, verdict_.turn); chunks.Next();) {
+  for (Chunks chunks(route_.shard(), verdict_.active, verdict_.chunk_elements, verdict_.turn);
+       chunks.Next();) {
     Expect(phase, chunks.parts());
     GW_CO_TRY(co_await links_.ForAll(borrow, source));
     Sort(phase, chunks.parts());
@@ -143,7 +144,8 @@ Task Execution::ExchangeSquares() {
 
 Task Execution::Announce() {
   Ruling ruling;
-  GW_CO_TRY(bench_.device().CopyNow(&ruling.report, &bench_.ledger()->report, sizeof ruling.report));
+  GW_CO_TRY(
+      bench_.device().CopyNow(&ruling.report, &bench_.ledger()->report, sizeof ruling.report));
   ruling.skips = *bench_.skips();
   const std::string message = Encode(ruling);
   co_return co_await TellAll(message);
@@ -177,7 +179,7 @@ absl::Status Execution::Decide() {
                 .found_inf_on_device = reinterpret_cast<const float*>(local_.found_inf),
                 .unscale = direct_ || agreed_.shipped ? 1 / agreed_.loss_scale : 1,
                 .loss_scale_on_device = direct_ ? sums_.loss_scale : nullptr,
- .scaled_squares = agreed_.scaled},
+                .scaled_squares = agreed_.scaled},
       .groups = agreed_.groups,
       .ledger = bench_.ledger(),
       .skips = bench_.skips()};

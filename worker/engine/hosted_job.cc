@@ -5,7 +5,10 @@
 
 namespace gradweld {
 
-absl::StatusOr<std::unique_ptr<HostedJob>> HostedJob::Create(Options options, const Streams& streams, Assignments& table, Counters& counters) {
+absl::StatusOr<std::unique_ptr<HostedJob>> HostedJob::Create(Options options,
+                                                             const Streams& streams,
+                                                             Assignments& table,
+                                                             Counters& counters) {
   std::unique_ptr<HostedJob> job(new HostedJob(std::move(options)));
   const Options& settled = job->options_;
   GW_ASSIGN(job->allocator_, Device::Open(settled.device));
@@ -16,13 +19,15 @@ absl::StatusOr<std::unique_ptr<HostedJob>> HostedJob::Create(Options options, co
     Lane::Hooks hooks{
         .find_route = [job = job.get(), lane](RouteId id) { return job->Find(id, lane); },
         .fail_job = settled.fail_job};
-    job->lanes_.push_back(std::make_unique<Lane>(
-        settled.first_lane + lane, settled.topology.ranks(), streams, std::move(bench), std::move(hooks)));
+    job->lanes_.push_back(std::make_unique<Lane>(settled.first_lane + lane,
+                                                 settled.topology.ranks(), streams,
+                                                 std::move(bench), std::move(hooks)));
     Stream& home = job->lanes_.back()->home();
     GW_ASSIGN(auto device, Device::Open(settled.topology.on_gpus ? settled.device : DeviceId()));
     GW_TRY(device->StepAside());
     Relay& relay = *job->relays_.emplace_back(std::make_unique<Relay>(
-        settled.first_lane + lane, job->collective_routes_, std::move(device), job->lanes_.back()->seat(), counters, settled.fail_job));
+        settled.first_lane + lane, job->collective_routes_, std::move(device),
+        job->lanes_.back()->seat(), counters, settled.fail_job));
     job->tasks_.Spawn(home, relay.Run(home));
   }
   if (settled.first_lane == 0) {

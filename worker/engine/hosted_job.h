@@ -29,7 +29,8 @@ class HostedJob {
     std::function<void(const absl::Status&)> fail_job;
   };
 
-  static absl::StatusOr<std::unique_ptr<HostedJob>> Create(Options options, const Streams& streams, Assignments& table, Counters& counters);
+  static absl::StatusOr<std::unique_ptr<HostedJob>> Create(Options options, const Streams& streams,
+                                                           Assignments& table, Counters& counters);
 
   absl::Status Accept(const LinkRequest& request, const LinkHost::MakeLink& make);
 

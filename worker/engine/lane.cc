@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "common/transport/ipc.h"
 #include "common/transport/message.h"
 #include "worker/engine/agreement.h"
 #include "worker/engine/execution.h"
@@ -10,6 +11,8 @@
 
 namespace gradweld {
 namespace {
+
+constexpr std::chrono::seconds kPatienceWithShipments(1);
 
 Verdict Refusal(const absl::Status& reason) {
   return {.code = reason.raw_code(), .refusal = MessageOf(reason)};
@@ -33,7 +36,8 @@ int64_t StateChunkLimit(const Link& link, const LaneRoute& route) {
 
 }  // namespace
 
-Lane::Lane(int index, int world_size, const Streams& streams, std::unique_ptr<Workbench> bench, Hooks hooks)
+Lane::Lane(int index, int world_size, const Streams& streams, std::unique_ptr<Workbench> bench,
+           Hooks hooks)
     : index_(index),
       streams_(streams),
       bench_(std::move(bench)),
@@ -72,8 +76,6 @@ Task Lane::Serve(int rank, std::unique_ptr<Link> link) {
 }
 
 Task Lane::Open(TensorLink& link) {
-  // Two processes take turns on a GPU, and each turn costs, so transfers between them are large.
-  constexpr int64_t kMostIpcScale = 8;
   if (link.host().lends()) seat().Anchor();
   co_return co_await link.OpenAtLane(bench_->device(), seat().memory(), seat().pinned(),
                                      links_.size(), kMostIpcScale);
@@ -97,9 +99,20 @@ Task Lane::Meet(int rank) {
     ++round_;
     co_return absl::OkStatus();
   }
-  co_await Until([&] { return round_ != round || departed_ >= 0; });
+  const bool is_optional = index_ == 0 && proposals_[rank].IsOptional();
+  const Stream::Clock::time_point due = Stream::Clock::now() + kPatienceWithShipments;
+  co_await Until([&] {
+    if (round_ != round || departed_ >= 0) return true;
+    if (!is_optional || waiting_ == links_.size()) return false;
+    links_[rank].host().stream().WakeAt(due);
+    return Stream::Clock::now() >= due;
+  });
   if (round_ != round) co_return absl::OkStatus();
   --waiting_;
+  if (departed_ < 0) {
+    const Verdict later = Refusal(absl::CancelledError("the other ranks have nothing to ship"));
+    co_return LostRank(rank, co_await Answer(rank, later));
+  }
   const Verdict refusal = Refusal(absl::UnavailableError(
       absl::StrCat(proposals_[rank].Title(), ": rank ", departed_,
                    " has exited or was killed, and the others cannot go on without it")));

@@ -51,6 +51,8 @@ Task RankLinks::ForAll(absl::FunctionRef<bool(int rank)> attempt, int lender) {
     return !failure.ok();
   };
   co_await Until([&] {
+    // What a GPU has yet to send to one rank may be what another is waiting for.
+    for (const TensorLink* link : links_) link->Pump();
     if (lender >= 0 && failed(lender)) return true;
     std::erase_if(pending_, attempt);
     return pending_.empty() || std::ranges::any_of(pending_, failed);

@@ -172,7 +172,8 @@ void Worker::Probe() {
   probed_ = probed;
   if (probed.ok()) return;
   if (server_) server_->SetHealthy(false);
-  Log(Severity::kError, MessageOf(probed.status()) + ". This worker takes no jobs until restarted.");
+  Log(Severity::kError,
+      MessageOf(probed.status()) + ". This worker takes no jobs until restarted.");
 }
 
 v1::WorkerStats Worker::Stats() {

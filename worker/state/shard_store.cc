@@ -39,7 +39,8 @@ int64_t ShardStore::BytesToExtend(const RouteSpec& spec, const Shard& shard) con
 }
 
 absl::StatusOr<ShardStore> ShardStore::Extend(const RouteSpec& spec, const Shard& shard,
-                                              Arena::Account& memory, const ShardStore* whole) const {
+                                              Arena::Account& memory,
+                                              const ShardStore* whole) const {
   GW_ASSIGN(const Buffer buffer, memory.Allocate(BytesToExtend(spec, shard)));
   ShardStore store = *this;
   store.buffers_.push_back(buffer);

@@ -29,7 +29,8 @@ class ShardStore {
   // A store for `shard`, which must begin with this store's slices. Their state is shared. With
   // RouteSpec::whole_planes its planes are those of `whole`, a store whose slice t is tensor t.
   absl::StatusOr<ShardStore> Extend(const RouteSpec& spec, const Shard& shard,
-                                    Arena::Account& memory, const ShardStore* whole = nullptr) const;
+                                    Arena::Account& memory,
+                                    const ShardStore* whole = nullptr) const;
 
   const SliceState& slice(int index) const { return slices_[index]; }
   int64_t bytes() const;

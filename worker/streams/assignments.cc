@@ -163,8 +163,8 @@ std::vector<double> Assignments::Loads() const {
 bool Assignments::IsBalanced(double tolerance) const {
   const std::vector<double> loads = Loads();
   const double mean = MeanOf(loads);
-  return std::ranges::all_of(loads,
-                             [&](double load) { return std::abs(load - mean) <= tolerance * mean; });
+  return std::ranges::all_of(
+      loads, [&](double load) { return std::abs(load - mean) <= tolerance * mean; });
 }
 
 // Each move is the one that takes most off the sum of the loads' squares.

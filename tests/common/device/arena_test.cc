@@ -22,9 +22,9 @@ class RandomUse {
  public:
   RandomUse(std::shared_ptr<Device> device, Kind kind, unsigned seed)
       : device_(std::move(device)),
-        arena_(Arena::Shared(
-            kind == Kind::kPinned ? Arena::Backing::StagingOf(device_) : Arena::Backing::Of(device_),
-            kBudget, kPools)),
+        arena_(Arena::Shared(kind == Kind::kPinned ? Arena::Backing::StagingOf(device_)
+                                                   : Arena::Backing::Of(device_),
+                             kBudget, kPools)),
         random_(seed) {
     for (int i = 0; i < 2 * kPools; ++i) {
       accounts_.emplace_back(arena_, i % kPools, [this] { return Fence(); });
@@ -70,7 +70,7 @@ class RandomUse {
       EXPECT_THAT(buffer.status(), FailsWith(absl::StatusCode::kResourceExhausted, " bytes"));
       const PoolStats total = arena_->Total();
       const int64_t padded = RoundUp(size, Arena::kAlignment);
-      EXPECT_LT(total.largest_free_block, padded);
+      for (const PoolStats& pool : arena_->Stats()) EXPECT_LT(pool.largest_free_block, padded);
       EXPECT_GT(total.allocated_bytes + total.cached_bytes + padded, kBudget);
       return;
     }

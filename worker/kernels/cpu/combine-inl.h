@@ -74,7 +74,8 @@ inline Loops LoopsFor(const Arithmetic& arithmetic) {
   return DispatchTypes<BFloat16, Float16>(arithmetic, [&]<class Narrow, class Wide>() {
     Loops loops{.apply = DispatchReduction<Wide>(
                     arithmetic, []<Reduction kReduction>() { return &Apply<Wide, kReduction>; })};
-    if (arithmetic.reduction == Reduction::kAvg || arithmetic.scale != 1) loops.finish = Finish<Wide>;
+    if (arithmetic.reduction == Reduction::kAvg || arithmetic.scale != 1)
+      loops.finish = Finish<Wide>;
     if constexpr (std::is_class_v<Narrow>) {
       loops.widen = Convert<Narrow, Float32>;
       loops.narrow = Convert<Float32, Narrow>;
