@@ -30,7 +30,7 @@ class Run:
     parameters: int
     card: str
     milliseconds: float
-    losses: list[float]
+    losses: list[float] = dataclasses.field(repr=False)
     torch_bytes: int  # The most that torch had allocated.
     other_bytes: int  # All else on the card: contexts, buffers and a GPU worker's state.
     host_bytes: int = 0
@@ -163,7 +163,7 @@ def main() -> None:
     results: dict[str, list[Run]] = {}
     for _, system in itertools.product(range(options.rounds), options.systems):
         run = _run(system, SYSTEMS[system][1], options.program)
-        print(system, run if isinstance(run, str) else f"{run.milliseconds:.1f} ms", flush=True)
+        print(system, run, flush=True)
         if isinstance(run, Run):
             results.setdefault(system, []).append(run)
     if results:

@@ -21,8 +21,6 @@ LinkSizes BulkSizes(const ClientOptions& options, const Topology& topology) {
 LinkSizes StepSizes(const ClientOptions& options, const v1::WorkerInfo& worker,
                     Transport transport) {
   if (options.link_sizes) return *options.link_sizes;
-  if (const char* tune = std::getenv("GW_TUNE_WINDOW"))
-    return {.window = std::atol(tune) << 10, .ring = std::atol(tune) << 11};
   // A copy to or from a GPU takes microseconds to start, so it must be long. But a CPU's lanes are
   // quicker while all of their chunks fit the last cache.
   if (worker.device_kind() == v1::DEVICE_KIND_CUDA) return {.window = 4 << 20, .ring = 8 << 20};
