@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import signal
+import time
 import weakref
 
 import pytest
@@ -250,6 +251,17 @@ def test_a_model_that_is_saved_or_dropped_in_mid_step_keeps_nothing_of_gradweld(
     gc.collect()
     gc.collect()
     assert weight() is None
+
+
+def late(rank, overlap):
+    model, optimizer = build("cpu", overlap, max_grad_norm=0.5, data_parallel=True)
+    if overlap:
+        model.blocks[1][1].weight.register_hook(lambda _: time.sleep(1.3 * rank))
+    return train(model, optimizer, 1, rank), model.state_dict(), optimizer.state_dict()["state"]
+
+
+def test_shipments_that_a_late_rank_misses_go_later():
+    assert_same_bits(*(run_ranks(3, late, overlap)[0] for overlap in (True, False)))
 
 
 def read_alone(rank):
