@@ -48,8 +48,9 @@ def _model(options: argparse.Namespace) -> tuple[Any, tuple[int, int]]:
         config = transformers.LlamaConfig(num_hidden_layers=options.layers or 32)
         batch = 1, 2048
     config.use_cache = False
+    factory: Any = transformers.AutoModelForCausalLM
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), batch
+        return factory.from_config(config, dtype=torch.bfloat16), batch
 
 
 def _train(options: argparse.Namespace) -> Run:

@@ -73,11 +73,11 @@ class _Awaited:
         return self.__reduce_ex__(protocol)
 
 
-class AwaitedParameter(_Awaited, nn.Parameter):  # type: ignore[misc]
+class AwaitedParameter(_Awaited, nn.Parameter):
     pass
 
 
-class AwaitedTensor(_Awaited, Tensor):  # type: ignore[misc]
+class AwaitedTensor(_Awaited, Tensor):
     pass
 
 

@@ -154,9 +154,8 @@ class Overlap:
         """If the parameters have changed, their gradients stay until step() has seen to that."""
         self.await_weights()
         self.notice_discards()
-        if not self._shipped:
-            optimizer = self._optimizer()
-            self._shipped_to = optimizer and self._stepper.ready_for(optimizer.param_groups)
+        if not self._shipped and (optimizer := self._optimizer()) is not None:
+            self._shipped_to = self._stepper.ready_for(optimizer.param_groups)
         torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
 
     def _end_pass(self) -> None:

@@ -16,7 +16,7 @@ class ShippedGradient(Tensor):
     None would not do: code that skips missing gradients would then silently do nothing.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     parameter: Tensor
     added: Tensor | None  # Since the last was shipped.
 
@@ -29,7 +29,7 @@ class ShippedGradient(Tensor):
         return made
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0] if args else None
         if func is _aten._foreach_zero_.default:
             for gradient in first or ():
@@ -42,7 +42,7 @@ class ShippedGradient(Tensor):
             return cls.of(parameter, first)
         if func is _aten.zero_.default:
             parameter.grad = torch.zeros_like(parameter, dtype=first.dtype)
-        elif func is _aten.add_.Tensor and type(current := parameter.grad) is cls:
+        elif func is _aten.add_.Tensor and isinstance(current := parameter.grad, cls):
             if current.added is None:
                 current.added = torch.zeros_like(parameter, dtype=first.dtype)
             current.added.add_(*args[1:], **(kwargs or {}))
@@ -50,7 +50,7 @@ class ShippedGradient(Tensor):
             refuse(func)
         return first
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -62,7 +62,7 @@ class ShippedGradient(Tensor):
         """gradweld's collectives call this on a tensor that stands for another."""
         refuse("a collective")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<a gradient of shape {list(self.shape)} that was shipped to gradweld's workers>"
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:

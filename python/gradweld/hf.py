@@ -137,8 +137,8 @@ class _Attachment:
 
     def _load_on_host(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Among several ranks, the trainer would read the whole state onto each GPU."""
-        load = torch.load
-        torch.load = lambda file, **options: load(file, **options | {"map_location": "cpu"})  # type: ignore[assignment, misc]
+        load: Any = torch.load
+        torch.load = lambda file, *_, **options: load(file, **options | {"map_location": "cpu"})
         try:
             return original(*args, **kwargs)
         finally:
