@@ -191,8 +191,8 @@ class WorkerService final : public v1::Worker::Service {
   grpc::Status ManageStreams(grpc::ServerContext* context, const v1::StreamsRequest* request,
                              v1::StreamsReport* reply) override {
     if (grpc::Status refusal = Authorize(*context, expected_); !refusal.ok()) return refusal;
-    absl::StatusOr<v1::StreamsReport> report = handler_.manage_streams(*request);
-    if (report.ok()) *reply = *std::move(report);
+    const absl::StatusOr<v1::StreamsReport> report = handler_.manage_streams(*request);
+    if (report.ok()) *reply = *report;
     return ToGrpc(report.status());
   }
 

@@ -63,8 +63,9 @@ absl::Status TensorLink::ShareQueue(Device& device) {
 }
 
 absl::Status TensorLink::Stage(Device& device, absl::StatusOr<Staging> staging) {
-  if (staging.ok()) staged_ = MakeStagedLink(*host_, device, *std::move(staging));
-  return staging.status();
+  GW_TRY(staging.status());
+  staged_ = MakeStagedLink(*host_, device, *std::move(staging));
+  return absl::OkStatus();
 }
 
 }  // namespace gradweld
